@@ -26,7 +26,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from unittest.mock import MagicMock, patch
+from unittest.mock import DEFAULT, MagicMock, patch
 
 import httpx2
 import numpy as np
@@ -470,6 +470,23 @@ def test_an_untrained_model_scores_like_guessing(preset):
     assert gpt.compute_loss(build_model(preset), make_ids(64, 9)).item() == pytest.approx(math.log(V), abs=0.05)
 
 
+@pytest.mark.parametrize("layer", ["attention", "mlp"])
+def test_dropout_applies_to_each_layers_output(layer):
+    block = build_model().blocks[0]
+    for name in ("attention", "mlp"):
+        output = torch.full([4, 8, 16], float(name == layer))
+        block.get_submodule(name).forward = lambda *_, output=output: output
+    assert block(torch.zeros(4, 8, 16), None, None, 0.5).unique().tolist() == [0, 2]
+
+
+def test_dropout_applies_to_the_embeddings():
+    model = build_model(dropout=0.5)
+    inputs = []
+    model.blocks[0].register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+    model(make_ids(16, 8))
+    assert (inputs[0] == 0).float().mean().item() == pytest.approx(0.5, abs=0.05)
+
+
 def test_the_model_accepts_the_tokenizers_output():
     model = randomize_weights(build_model())
     ids = TOKENIZER.encode("Romeo")[None]
@@ -646,20 +663,35 @@ def test_a_best_checkpoint_of_format_1_still_gives_its_logits():
 
 
 @pytest.mark.parametrize(
-    "preset, saved_logits, final_logits",  # from the release that wrote them, at step 3 and uninterrupted at step 6
+    "name, saved_logits, final_logits",  # from the release that wrote them, at step 3 and uninterrupted at step 6
     [
-        ("fast", [0.57495, 0.70032, 0.1705, 0.07924], [0.69823, 0.88691, 0.09892, 0.10391]),
-        ("textbook", [-0.34021, 0.52188, -0.09947, -0.22566], [-0.16257, 0.67939, -0.2272, -0.45656]),
+        ("format-1-fast", [0.57495, 0.70032, 0.1705, 0.07924], [0.69823, 0.88691, 0.09892, 0.10391]),
+        ("format-1-textbook", [-0.34021, 0.52188, -0.09947, -0.22566], [-0.16257, 0.67939, -0.2272, -0.45656]),
+        ("format-2", [1.08866, -0.04499, 0.24951, -0.27403], [0.84058, 0.35742, 0.10804, -0.35001]),
     ],
 )
-def test_a_last_checkpoint_of_format_1_still_gives_its_logits_and_resumes(preset, saved_logits, final_logits):
+def test_a_released_last_checkpoint_still_gives_its_logits_and_resumes(name, saved_logits, final_logits):
     Path("out").mkdir()
     Path("input.txt").write_text("abcabd" * 20)
-    shutil.copy(ROOT / "docs" / f"format-1-{preset}-last.pt", "out/last.pt")
+    shutil.copy(ROOT / "docs" / f"{name}-last.pt", "out/last.pt")
     assert_close(compute_fixture_logits("out/last.pt"), torch.tensor(saved_logits))
     assert not run_resume("--data=input.txt")
     assert_close(compute_fixture_logits("out/last.pt"), torch.tensor(final_logits))
     assert [entry["step"] for entry in read_log()] == [3, 6]
+
+
+def test_a_released_checkpoint_still_gives_its_seeded_text():
+    text = generate_text(ROOT / "docs/format-2-last.pt", "ab", temperature=1.5, top_k=3, top_p=0.9, seed=5)
+    assert text.startswith("cbcacbdabbbbdacbccdcaabbdaabbb")
+
+
+def test_a_released_subword_checkpoint_still_gives_its_ids_logits_and_seeded_text():
+    path = ROOT / "docs" / "format-2-subwords.pt"
+    model, tokenizer = gpt.load(path, tokenizer_class=bpe.BPETokenizer)
+    assert tokenizer.encode("abca किताब का।\n").tolist() == [13, 12, 10, 7, 9, 8, 12, 15]
+    assert_close(model(tokenizer.encode("abca")[None])[0, -1, :4], torch.tensor([0.3182, 0.27077, 0.32298, 0.30501]))
+    stdout = run_main(bpe.main, "sample", "--checkpoint", path, "--prompt=abca a", "--max-new-tokens=12", "--seed=5")[1]
+    assert stdout == "abca abdaब कaबabcaabca। कbा।\n\n"
 
 
 def test_a_shared_checkpoint_names_no_directory(tmp_path):
@@ -741,6 +773,20 @@ def test_the_last_tenth_is_held_out():
         log = gpt.train(model, TOKENIZER, ENGLISH.replace("\n", "\r\n"))
     assert {TOKENIZER.decode(call.args[0]) for call in get_batches.call_args_list} == {ENGLISH[:5400]}
     assert log[-1]["val_loss"] == pytest.approx(gpt.evaluate(model, TOKENIZER.encode(ENGLISH[5400:])))
+
+
+def test_each_log_entry_describes_only_the_steps_since_the_last():
+    model = randomize_weights(build_model(steps=5, grad_accum=2, lr=0))
+    train_ids = TOKENIZER.encode(ENGLISH[:5400])
+    batches = [gpt.get_batches(train_ids, step, model.config).flatten(0, 1) for step in range(1, 6)]
+    expected = [gpt.compute_loss(model, torch.cat(batches[start : start + 2])).item() for start in (0, 2, 4)]
+    with (
+        patch("gpt.get_batches", wraps=gpt.get_batches) as get_batches,
+        patch("gpt.time", lambda: 4.0 * get_batches.call_count),  # a clock on which each step takes 4 seconds
+    ):
+        log = gpt.train(model, TOKENIZER, ENGLISH)
+    assert [entry["train_loss"] for entry in log] == pytest.approx(expected)
+    assert [(entry["seconds"], entry["tokens_per_s"]) for entry in log] == [(8, 32), (16, 32), (20, 32)]
 
 
 @pytest.mark.parametrize("count, stride", [(21, 1), (2048, 2)])
@@ -1407,6 +1453,13 @@ def test_a_null_top_k_turns_it_off(client, checkpoint):
     assert response["text"] == "O" + generate_text(checkpoint, **body, top_k=0, max_new_tokens=100)
 
 
+@pytest.mark.parametrize("setting", [dict(top_p=0.3), dict(top_k=2), dict(temperature=0.1), dict(seed=2)], ids=str)
+def test_each_sampling_setting_of_a_request_takes_effect(client, checkpoint, setting):
+    body = dict(prompt="O", max_new_tokens=50, temperature=5.0, seed=1)
+    text = client.post("/generate", json=body | setting).json()["text"]
+    assert text == "O" + generate_text(checkpoint, **body | setting) != "O" + generate_text(checkpoint, **body)
+
+
 def test_the_example_in_the_docs_page_works(client):
     properties = client.get("/openapi.json").json()["components"]["schemas"]["GenerateRequest"]["properties"]
     body = {name: schema.get("examples", [schema.get("default")])[0] for name, schema in properties.items()}
@@ -1590,7 +1643,7 @@ def test_sigterm_ends_the_server_while_a_body_stalls(checkpoint):
         connection.sendall(b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
         assert client.get("/health").status_code == 200
         process.terminate()
-        assert process.wait(timeout=30) is not None
+        assert process.wait(timeout=30) == -signal.SIGTERM  # uvicorn raises it again after its shutdown
 
 
 # ==== examples/openai_api.py ==========================================================================================
@@ -1700,6 +1753,13 @@ def test_a_text_with_little_to_merge_trains_like_characters():
     assert len(bpe.BPETokenizer(gpt.read_text("input.txt")).vocabulary) > 1001
     assert not run_main(bpe.main, "train", *TINY_FLAGS)[0] and not run_train("--out=expected")
     assert_close(load_weights(), load_weights("expected/last.pt"), 0)
+
+
+def test_subwords_get_fewer_steps_and_more_weight_decay_in_proportion_to_their_compression():
+    characters = gpt.configure(CORPUS)
+    subwords = bpe.configure(CORPUS, compression=3)
+    assert subwords.steps == pytest.approx(0.3 * characters.steps, abs=1)
+    assert subwords.weight_decay == pytest.approx(1.8 * characters.weight_decay, abs=0.01)
 
 
 def test_token_healing_samples_each_tokenization_with_its_probability():
@@ -1979,9 +2039,10 @@ def test_a_stop_string_is_found_however_the_text_is_divided(pieces, stop):
 
 
 def test_batch_retries_each_prompt_alone_when_a_batch_fails(checkpoint, prompts):
-    with patch("gpt.stream", side_effect=[RuntimeError("out of memory"), [], [], [], []]):
-        run_batch(checkpoint)
+    with patch("gpt.stream", wraps=gpt.stream, side_effect=[RuntimeError("out of memory"), *[DEFAULT] * 4]):
+        assert not run_batch(checkpoint)[0]
     assert [entry["tries"] for entry in read_log("results")] == [2, 2, 1, 1, 1]
+    assert_results_are_current(checkpoint)
 
 
 def test_batch_overwrites_neither_the_prompts_nor_a_file_that_it_did_not_write(checkpoint, prompts):
