@@ -1,10 +1,17 @@
-"""A GPT in one file: it reads a text, learns to predict the next character, and generates more.
-Run `python gpt.py train`, then `python gpt.py sample --prompt "Romeo"`. On a first reading, start at "Model" and
-skip what is marked "Option": the rest is the classic GPT, which `--preset textbook` trains.
-Shapes:  B  rows in a batch    C  channels: the numbers that represent a token    V  tokens in the vocabulary
-         T  tokens in a row    H  attention heads                                 D  channels in a head: C / H"""
+"""A GPT in one file. It reads a text, learns to predict the next character, and then generates more.
 
-import inspect
+    python gpt.py train
+    python gpt.py sample --prompt "Romeo"
+
+Read from here to the end of `train`: that is the whole GPT. The rest of the file operates it.
+
+A tensor is an array of numbers, and the comments give its shape in these letters:
+
+    B  rows in a batch: pieces of text that are processed side by side     H  attention heads
+    T  tokens in a row                                                     D  channels in a head: C / H
+    C  channels: the numbers that represent one token                      V  tokens in the vocabulary
+"""
+
 import io
 import json
 import math
@@ -16,113 +23,611 @@ import unicodedata
 import zipfile
 import zlib
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
-from collections.abc import Iterable, Iterator
+from array import array
+from bisect import bisect
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from itertools import accumulate
+from numbers import Integral, Real
 from pathlib import Path
+from pickle import UnpicklingError
 from time import time
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_args, get_type_hints
 
 import torch
 import torch.nn.functional as F
 from filelock import FileLock, Timeout
 from torch import Tensor, cuda, distributed, nn
 
+# ==== Configuration ===================================================================================================
 
-# ==== Configuration: each field is also a command-line flag, and its comment is that flag's help ======================
+
+@dataclass(frozen=True)
+class Config:
+    """The settings of a model and its training. Each is also a command-line flag, with its description as the help.
+
+    These defaults are the classic GPT. `python gpt.py train` starts from the preset `fast` instead, which turns the
+    five refinements on and fits the training settings to the text.
+    """
+
+    # The model
+    n_layer: Annotated[int, "Transformer blocks"] = 4
+    n_head: Annotated[int, "attention heads in a block"] = 4
+    n_embd: Annotated[int, "channels that represent a token"] = 128
+    block_size: Annotated[int, "the context length: how many tokens the model sees at once"] = 64
+
+    # Five refinements of the classic GPT. Each is explained where it is used.
+    rotary: Annotated[bool, "rotary position embeddings (RoPE) instead of learned ones"] = False
+    qk_norm: Annotated[bool, "normalize queries and keys"] = False
+    token_shift: Annotated[bool, "mix each token with the previous one"] = False
+    relu: Annotated[bool, "the ReLU activation instead of GELU"] = False
+    muon: Annotated[bool, "train the blocks' matrices with Muon instead of AdamW"] = False
+
+    # Training
+    steps: Annotated[int, "how many times the weights are updated"] = 5000
+    batch_size: Annotated[int, "rows in one forward pass"] = 32
+    grad_accum: Annotated[int, "forward passes whose gradients add up to one step"] = 1
+    lr: Annotated[float, "the peak learning rate: how far a step moves the weights"] = 1e-3
+    weight_decay: Annotated[float, "how strongly each step shrinks the matrices toward zero"] = 0.1
+    eps: Annotated[float, "AdamW damps gradients below this size, such as those of rare tokens"] = 1e-8
+    dropout: Annotated[float, "the fraction of channels that training zeroes at random"] = 0.0
+    eval_every: Annotated[int, "steps from one evaluation and save to the next"] = 500
+    seed: Annotated[int, "decides the initial weights, the batches and dropout"] = 1
+
+    # Files and hardware
+    preset: Annotated[str, "fast, textbook (the classic GPT) or large"] = "textbook"
+    data: Annotated[str, "the text file to train on"] = "input.txt"
+    encoding: Annotated[str, "that file's encoding"] = "utf-8"
+    out: Annotated[str, "the directory for checkpoints and the log"] = "out"
+    resume: Annotated[bool, "continue the run in that directory"] = False
+    overwrite: Annotated[bool, "replace the run in that directory"] = False
+    device: Annotated[str, "auto, cpu, cuda, cuda:N or mps"] = "auto"
+    precision: Annotated[str, "auto, fp32, tf32, bf16 or fp16"] = "auto"
+    compile: Annotated[bool, "use torch.compile: a slow start, then faster steps"] = False
+    cuda_graph: Annotated[bool, "on one GPU, replay the forward and backward passes as a CUDA graph"] = True
+
+    def __post_init__(self) -> None:
+        check_config(self)
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise ValueError(message)
 
 
-def to_flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+# ==== Tokenizer: from text to the integers that the model reads =======================================================
 
 
-def check_fields(settings: Any) -> None:
-    for name, kind in get_type_hints(type(settings)).items():
-        value = getattr(settings, name)
-        low = int(kind is int and name not in ("seed", "top_k", "max_new_tokens"))  # 1 for a size, otherwise 0
-        high = MAXIMUM.get(name, 1e19)
-        require(kind not in (int, float) or low <= value <= high, f"{to_flag(name)} {value} is outside {low} to {high}")
-        vars(settings)[name] = kind(value) if callable(kind) else value  # a numpy scalar would not load once saved
+class Tokenizer:
+    """A token is one character. The vocabulary lists the distinct tokens, and a token's id is its index there."""
+
+    def __init__(self, source: str | list[str]) -> None:
+        """Take the vocabulary from a text, or reuse a saved one."""
+        self.vocabulary = sorted(set(source)) if isinstance(source, str) else source
+        ids = {token: index for index, token in enumerate(self.vocabulary)}
+        self.token_to_id = get_variant_ids(ids) | ids  # a prompt may have ' where the text had ’
+
+    def encode(self, text: str) -> Tensor:
+        text = normalize(text)  # line endings and accents, which differ between editors
+        unknown = "".join(sorted(set(text) - self.token_to_id.keys()))
+        require(not unknown, f"the model never saw the characters {unknown!r}")
+
+        # This is [token_to_id[character] for character in text], stored in 1 or 4 bytes for each id instead of 8.
+        typecode, dtype = ("B", torch.uint8) if len(self.vocabulary) <= 256 else ("i", torch.int32)
+        ids = array(typecode, map(self.token_to_id.__getitem__, text))
+        return torch.frombuffer(ids, dtype=dtype) if ids else torch.empty(0, dtype=dtype)
+
+    def decode(self, ids: Iterable) -> str:
+        return "".join(self.vocabulary[index] for index in ids)
+
+
+# ==== Model: from ids to logits, a score for each token that could come next ==========================================
+#
+# Each token becomes a vector of C channels. Every block then adds to these vectors, until each one holds enough about
+# the text up to its token to predict the next. The parts come in order from the whole model down to attention.
+#
+# Each part is an nn.Module: __init__ creates its weights, and calling it runs `forward`. Only sampling passes a
+# `cache`, so think of it as None here. With the refinements off, too, `rope` is unused and PreNorm is a LayerNorm.
+
+
+class GPT(nn.Module):
+    """A decoder-only Transformer: embeddings, a stack of blocks, and a score for every token in the vocabulary."""
+
+    def __init__(self, config: Config, vocab_size: int) -> None:
+        super().__init__()
+        self.config = config
+
+        # An embedding is a table of learned vectors: one table has a vector for each token, one for each position.
+        # RoPE replaces the second. Its frequencies are a buffer: a tensor of the model that is not trained.
+        self.tokens = nn.Embedding(vocab_size, config.n_embd)
+        self.positions = None if config.rotary else nn.Embedding(config.block_size, config.n_embd)
+        self.frequencies = nn.Buffer(compute_rope_frequencies(config), persistent=False)
+
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+        self.norm = nn.LayerNorm(config.n_embd, bias=False)
+        self.initialize_weights()
+
+    def initialize_weights(self) -> None:
+        """Fill every matrix with small random numbers, so that the first predictions are nearly uniform."""
+        generator = torch.Generator().manual_seed(int(self.config.seed))
+        for parameter in self.parameters():
+            if parameter.ndim == 2:
+                nn.init.normal_(parameter, std=0.02, generator=generator)
+
+    def forward(self, ids: Tensor, cache: dict | None = None) -> Tensor:
+        """Map ids (B, T) to logits (B, T, V). The logits at each position predict the token after it."""
+        position_ids = get_position_ids(ids, cache, self.config)  # (T,): 0, 1, 2, ... unless there is a cache
+
+        # Look up what each token is, and where it is. With RoPE, attention gets the positions as angles instead.
+        x = self.tokens(ids.long())  # (B, T, C)
+        if self.positions is not None:
+            x = x + self.positions(position_ids)
+        angles = position_ids.outer(self.frequencies)  # (T, D)
+        rope = angles.cos(), angles.sin()
+
+        # Dropout zeroes random channels in training, which makes it harder to memorize the text.
+        dropout = self.config.dropout if self.training and cache is None else 0.0
+        x = F.dropout(x, dropout)
+        for block in self.blocks:
+            x = block(x, rope, cache, dropout)
+
+        # A token's logit is the dot product of its embedding with x. Reusing that table is called weight tying.
+        return F.linear(self.norm(x), self.tokens.weight)  # (B, T, V)
+
+
+class Block(nn.Module):
+    """Attention gathers information from other tokens. Then a small network, the MLP, transforms each vector."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        C = config.n_embd
+        self.norm1 = PreNorm(config)
+        self.attention = CausalSelfAttention(config)
+        self.norm2 = PreNorm(config)
+
+        # A Linear layer multiplies by a learned matrix. Without an activation between them, two would equal one.
+        # ReLU is max(0, x), and GELU is a smooth version of it that takes longer to compute.
+        expand = nn.Linear(C, 4 * C, bias=False)
+        activation = nn.ReLU() if config.relu else nn.GELU()
+        self.mlp = nn.Sequential(expand, activation, nn.Linear(4 * C, C, bias=False))
+
+    def forward(self, x: Tensor, rope: tuple, cache: dict | None, dropout: float) -> Tensor:
+        # Residual connections: each layer adds its result to x (B, T, C), so it only has to learn a correction.
+        x = x + F.dropout(self.attention(self.norm1(x, cache), rope, cache), dropout)
+        return x + F.dropout(self.mlp(self.norm2(x, cache)), dropout)
+
+
+class PreNorm(nn.LayerNorm):
+    """Prepares a layer's input. LayerNorm gives each token's vector mean 0 and variance 1, then a learned scale."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.n_embd, bias=False)
+        self.mix = nn.Parameter(torch.full([config.n_embd], 0.5)) if config.token_shift else None
+
+    def forward(self, x: Tensor, cache: dict | None = None) -> Tensor:
+        x = super().forward(x)
+        if self.mix is None:
+            return x
+
+        # Token shift. The previous token matters most, so mix it in here, and attention need not learn to find it.
+        # The padding puts zeros before the first token, and drops the last.
+        previous = cache[self] if cache and self in cache else F.pad(x, (0, 0, 1, -1))  # (B, T, C)
+        if cache is not None:
+            cache[self] = x[:, -1:]
+        return x.lerp(previous, self.mix.type_as(x))  # (1 - mix) * x + mix * previous
+
+
+class CausalSelfAttention(nn.Module):
+    """Moves information between tokens.
+
+    Each token computes a query (what it looks for), a key (what it offers) and a value (what it passes on). It then
+    receives the values of the tokens whose keys match its query. H heads do this side by side, each with D channels,
+    so that each can look for something else.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=False)
+        self.out = nn.Linear(config.n_embd, config.n_embd, bias=False)
+
+    def forward(self, x: Tensor, rope: tuple, cache: dict | None) -> Tensor:
+        B, T, C = x.shape
+        H = self.config.n_head
+        D = C // H
+
+        # One matrix gives 3C numbers for each token. Cut them into H queries, H keys and H values of D channels.
+        heads = self.qkv(x).view(B, T, 3 * H, D).transpose(1, 2)  # (B, 3H, T, D)
+        qk, v = heads.tensor_split([2 * H], dim=1)  # the first 2H heads, and the last H
+
+        # Two refinements treat queries and keys alike. QK norm bounds the scores, which allows a higher learning rate.
+        if self.config.qk_norm:
+            qk = torch.layer_norm(qk, [D])
+        if self.config.rotary:
+            qk = apply_rope(qk, *rope)
+        q, k = qk.chunk(2, dim=1)  # each (B, H, T, D), as v is
+
+        if cache is not None:
+            k, v = update_kv_cache(self, k, v, cache)
+
+        # compute_attention, just below, is the formula. torch's kernel computes it faster, except in 16 bits on a CPU.
+        if q.is_cpu and q.dtype != torch.float32:
+            y = compute_attention(q, k, v)
+        else:
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=T > 1)  # one query has no later key to mask
+
+        # Join the heads' results, (B, H, T, D) to (B, T, C), and let a last matrix mix them.
+        return self.out(y.transpose(1, 2).reshape(B, T, C))
+
+
+def compute_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """For each query, average the values, weighted by how well their keys match the query."""
+    # A score is the dot product of a query and a key (.mT transposes). Dividing by sqrt(D) keeps its size near 1.
+    scores = q / math.sqrt(q.size(3)) @ k.mT  # (B, H, T, D) @ (B, H, D, T) = (B, H, T, T)
+
+    # The causal mask is -inf wherever the key comes after the query, or a token could read what it has to predict.
+    # That is above the diagonal, which moves right if there are keys from a cache.
+    cached_count = k.size(2) - q.size(2)
+    mask = scores.new_full(scores.shape[2:], -math.inf).triu(1 + cached_count)
+
+    # Softmax, exp(score) / sum(exp(scores)), gives each query weights that add up to 1. exp(-inf) is 0.
+    weights = (scores + mask).softmax(dim=-1)
+    return weights @ v  # (B, H, T, T) @ (B, H, T, D) = (B, H, T, D)
+
+
+def compute_rope_frequencies(config: Config, base: float = 10_000) -> Tensor:
+    """RoPE tells attention where the tokens are, by rotating each query and key in proportion to its position.
+
+    The dot product of two rotated vectors then depends on the distance between their tokens. Channels i and i + D / 2
+    form a point in a plane. Each such pair has its own frequency, so that both short and long distances show.
+    """
+    D = config.n_embd // config.n_head
+    frequencies = base ** -(torch.arange(0, D, 2) / D)  # radians per position, from 1 down to about 1 / base
+
+    # The first channel of a pair gets the negative angle. As sin(-t) = -sin(t), that makes apply_rope's subtraction.
+    return torch.cat([-frequencies, frequencies])  # (D,)
+
+
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate each pair of channels (a, b) to (a cos - b sin, b cos + a sin)."""
+    partners = x.roll(x.size(3) // 2, dims=3)  # b where x has a, and a where x has b
+    return x * cos.type_as(x) + partners * sin.type_as(x)
+
+
+# ==== Sampling: choose a token by its logit, append it, and repeat ====================================================
 
 
 @dataclass(frozen=True)
-class Config:
-    """The settings of a model and its training. These defaults are the classic GPT's."""
+class Sampling:
+    """The settings for continuing one prompt."""
 
-    preset: str = "textbook"  # fast, textbook (the classic GPT) or large
-    data: str = "input.txt"  # the text file to train on
-    encoding: str = "utf-8"  # that file's encoding
-    out: str = "out"  # the directory for checkpoints and the log
-    resume: bool = False  # continue the run in that directory
-    overwrite: bool = False  # replace the run in that directory
-    device: str = "auto"  # auto, cpu, cuda, cuda:N or mps
-    precision: str = "auto"  # auto, fp32, tf32, bf16 or fp16
-    compile: bool = False  # use torch.compile: a slow start, then faster steps
-    cuda_graph: bool = True  # on one GPU, replay the forward and backward passes as a CUDA graph
-    n_layer: int = 4  # Transformer blocks
-    n_head: int = 4  # attention heads in a block
-    n_embd: int = 128  # channels that represent a token
-    block_size: int = 64  # the context length: how many tokens the model sees at once
-    rotary: bool = False  # rotary position embeddings (RoPE) instead of learned ones
-    token_shift: bool = False  # mix each token with the previous one
-    qk_norm: bool = False  # normalize queries and keys
-    relu: bool = False  # the cheaper ReLU activation instead of GELU
-    muon: bool = False  # train the blocks' matrices with Muon instead of AdamW
-    steps: int = 5000  # how many times the weights are updated; scaled to the text
-    batch_size: int = 32  # windows of text in one forward pass; scaled to the text
-    grad_accum: int = 1  # forward passes whose gradients add up to one step
-    lr: float = 1e-3  # the peak learning rate: how far a step moves the weights
-    weight_decay: float = 0.1  # how strongly each step shrinks the matrices toward zero; scaled to the text
-    eps: float = 1e-8  # AdamW damps gradients below this size, such as those of rare tokens
-    dropout: float = 0.0  # the fraction of channels that training zeroes at random; scaled to the text
-    eval_every: int = 500  # steps from one evaluation and save to the next; scaled to the text
-    seed: int = 1  # the same seed gives the same run
+    max_new_tokens: Annotated[int, "how many tokens to generate"] = 500
+    temperature: Annotated[float, "0 always takes the likeliest token; higher is more random"] = 0.8
+    top_k: Annotated[int, "keep only this many of the likeliest tokens; 0 keeps all"] = 40
+    top_p: Annotated[float, "keep only the likeliest tokens that add up to this probability"] = 1.0
+    seed: Annotated[int | None, "the same seed gives the same text"] = None
+    stop: Annotated[str, r"end after generating this text; on the command line, \n is a newline"] = ""
 
     def __post_init__(self) -> None:
         check_fields(self)
-        require(self.precision in ("auto", "fp32", "tf32", "bf16", "fp16"), f"--precision {self.precision} is unknown")
-        divisor = self.n_head * (2 if self.rotary else 1)  # RoPE rotates a head's channels in pairs
-        require(self.n_embd % divisor == 0, f"--n-embd {self.n_embd} must be a multiple of {divisor} for this --n-head")
+
+    def is_finished(self, new_tokens: list[str]) -> bool:
+        has_stopped = self.stop != "" and self.stop in "".join(new_tokens[-len(self.stop) :])
+        return has_stopped or len(new_tokens) >= self.max_new_tokens
 
 
-MAXIMUM = dict(n_layer=256, n_embd=8192, block_size=65536, batch_size=65536, grad_accum=4096, dropout=0.99, top_p=1)
-OPTIONS = dict(rotary=True, token_shift=True, qk_norm=True, relu=True, muon=True)
-PRESETS: dict = {"fast": dict(OPTIONS, n_head=2, block_size=128, batch_size=16, steps=1320, eps=1e-4)}
-PRESETS["large"] = dict(OPTIONS, n_layer=6, n_head=6, n_embd=384, block_size=256, batch_size=64, steps=1900, eps=1e-5)
-RANK = int(os.getenv("RANK", "0"))  # torchrun starts WORLD_SIZE processes, one for each GPU, and numbers them by RANK
-WORLD_SIZE = int(os.getenv("WORLD_SIZE", "1"))
+def sample_token(logits: Tensor, settings: Sampling, rng: random.Random) -> int:
+    """Choose an id at random, given the logits (V,) of one position."""
+    # Top-k: keep the highest scores and their ids, the very highest first. So few are handled fastest as lists.
+    scores, ids = map(Tensor.tolist, logits.topk(min(settings.top_k or len(logits), len(logits))))
+    if not math.isfinite(scores[0]):
+        raise FloatingPointError("the model's logits are not finite")
+    if settings.temperature == 0:
+        return ids[0]
+
+    # Softmax: a token's probability is proportional to exp(score). A low temperature widens the gaps between scores.
+    weights = [math.exp((score - scores[0]) / settings.temperature) for score in scores]
+
+    # Top-p: keep tokens until their share of the total weight passes top_p.
+    running_totals = list(accumulate(weights))
+    count = 1 + bisect(running_totals, settings.top_p * running_totals[-1])
+
+    return rng.choices(ids[:count], weights[:count])[0]
+
+
+def generate(model: GPT, tokenizer: Tokenizer, prompts: list[str], settings: Sampling) -> list[str]:
+    """Return the continuation of each prompt. For one prompt, `stream` is in essence this loop:
+
+        ids = tokenizer.encode(prompt).tolist()
+        for _ in range(settings.max_new_tokens):
+            window = torch.tensor([ids[-block_size:]])  # (1, T): as much as the model can see
+            logits = model(window)[0, -1]  # (V,): the prediction for the token after the last
+            ids.append(sample_token(logits, settings, rng))
+
+    It also puts the prompts into one batch, and caches what the model has computed for earlier tokens.
+    """
+    outputs = list(stream(model, tokenizer, prompts, [settings] * len(prompts)))
+    return ["".join(output.get(row, "") for output in outputs) for row in range(len(prompts))]
+
+
+# ==== Training: measure the loss, and move every weight in the direction that lowers it ===============================
+
+
+def split_text(text: str) -> tuple[str, str]:
+    """Hold the last tenth out for validation. It is never trained on, so memorizing cannot lower its loss."""
+    split = len(text) * 9 // 10
+    return text[:split], text[split:]
+
+
+def get_batches(ids: Tensor, step: int, config: Config) -> Tensor:
+    """Return the windows of text that this step learns from: (grad_accum, B, T + 1)."""
+    windows = ids.unfold(0, config.block_size + 1, 1)  # every run of T + 1 consecutive ids, without copying
+
+    # Number the windows that training reads. Each of WORLD_SIZE processes takes its share; a lone one has RANK 0.
+    window_count = config.grad_accum * config.batch_size
+    window_numbers = torch.arange(window_count).double() + ((step - 1) * WORLD_SIZE + RANK) * window_count
+
+    # Random starts would work, but leave gaps. Moving on by 0.618 of the text (the golden ratio) covers it evenly.
+    offset = random.Random(int(config.seed)).random()
+    fractions = (offset + window_numbers * (math.sqrt(5) - 1) / 2) % 1
+    return windows[(fractions * len(windows)).long().view(config.grad_accum, -1)]
+
+
+def compute_loss(model: nn.Module, batch: Tensor) -> Tensor:
+    """Cross-entropy: the mean of -ln(the probability given to the true next token). Its unit is the nat.
+
+    A perfect prediction has a loss of 0, and a uniform one a loss of ln V.
+    """
+    inputs = batch[:, :-1]  # "Rome", if the window is "Romeo"
+    targets = batch[:, 1:]  # "omeo"
+    logits = model(inputs)  # (B, T, V)
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten().long())
+
+
+@torch.no_grad()
+def evaluate(model: GPT, ids: Tensor) -> float:
+    """Return the mean loss over consecutive windows of ids, or over 1,024 evenly spaced ones if there are more."""
+    require(len(ids) > 1, f"evaluate needs 2 tokens, not {len(ids)}")
+    T = min(model.config.block_size, len(ids) - 1)
+    windows = ids.to(model.tokens.weight.device).unfold(0, T + 1, T)
+    window_count = min(len(windows), 1024)
+    windows = windows[torch.arange(window_count) * len(windows) // window_count]
+
+    was_training = model.training
+    model.eval()  # turns dropout off
+    total = sum(compute_loss(model, batch) * len(batch) for batch in windows.split(model.config.batch_size))
+    model.train(was_training)
+    return float(total) / window_count
+
+
+def get_learning_rate(step: int, config: Config) -> float:
+    """Rise over the first 5% of the steps, while gradients are unreliable. Fall to 0 along a cosine, to converge."""
+    warmup = min(1, step / (0.05 * config.steps))
+    decay = (1 + math.cos(math.pi * (step - 1) / config.steps)) / 2
+    return config.lr * warmup * decay
+
+
+class Optimizer:
+    """Turns gradients into weight updates. A weight's gradient says how the loss changes as that weight grows.
+
+    AdamW moves each weight against the moving average of its gradient, divided by that gradient's typical size. Muon,
+    a refinement for the blocks' matrices, passes the moving average through `orthogonalize` instead.
+    """
+
+    def __init__(self, model: GPT) -> None:
+        # Parameters of one shape form a group. Updating them as one stacked tensor takes far fewer operations.
+        groups: dict = {}
+        for name, parameter in model.named_parameters():
+            use_muon = model.config.muon and parameter.ndim == 2 and "blocks" in name
+            if parameter.requires_grad:
+                groups.setdefault((use_muon, parameter.shape), []).append(parameter)
+
+        # Each weight has two moving averages, its moments: of its gradient and, for AdamW, of that gradient's square.
+        # A group's moments have the shape (2, parameters in the group, *the shape of one).
+        self.param_groups = [{"params": groups[key], "muon": key[0]} for key in groups]
+        self.moments = [group[0].new_zeros(2, len(group), *group[0].shape) for group in groups.values()]
+
+    @torch.no_grad()
+    def step(self, step: int, lr: float, config: Config, beta1: float = 0.9, beta2: float = 0.99) -> None:
+        for group, (mean, mean_square) in zip(self.param_groups, self.moments, strict=True):
+            # A parameter that the forward pass did not use has no gradient.
+            parameters = group["params"]
+            grad = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in parameters])
+
+            mean.lerp_(grad, 1 - beta1)  # mean = beta1 * mean + (1 - beta1) * grad
+            if group["muon"]:
+                update = orthogonalize(grad.lerp(mean, beta1))
+            else:
+                # Both averages start at zero, and dividing by 1 - beta**step corrects that bias.
+                mean_square.lerp_(grad * grad, 1 - beta2)
+                typical_size = (mean_square / (1 - beta2**step)).sqrt()
+                update = mean / (1 - beta1**step) / (typical_size + config.eps)
+
+            # Shrink the matrices (weight decay), and then set p -= lr * update. _foreach does so for a whole list.
+            if parameters[0].ndim > 1:
+                torch._foreach_mul_(parameters, 1 - lr * config.weight_decay)
+            torch._foreach_sub_(parameters, update.float().contiguous().unbind(), alpha=lr)
+
+
+def orthogonalize(x: Tensor) -> Tensor:
+    """Muon's update. A gradient matrix is a sum of simple patterns, whose strengths are called its singular values.
+
+    A few strong patterns dominate. This gives all of them a strength near 1, so that the weak ones are learned too.
+    """
+    _, row_count, column_count = x.shape  # a stack of matrices
+    if row_count > column_count:  # the transpose is cheaper to work on
+        return orthogonalize(x.mT).mT * math.sqrt(row_count / column_count)
+
+    # The Newton-Schulz iteration x = a x + (b gram + c gram @ gram) @ x drives every singular value toward 1.
+    a, b, c = 3.4445, -4.775, 2.0315
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        polynomial = gram.baddbmm(gram, gram, beta=b, alpha=c)
+        x = x.baddbmm(polynomial, x, beta=a)
+    return x
+
+
+def train(model: GPT, tokenizer: Tokenizer, text: str) -> list[dict]:
+    """Train the model in place as model.config says, and return the log of its evaluations.
+
+    Each step is: get_batches, compute_loss, backward, clip_grad_norm_ and optimizer.step.
+    """
+    config = model.config
+    text = normalize(text)
+    require(len(text) // 10 > config.block_size, f"{len(text)} characters are too few for this block_size")
+    device = get_device(config.device)
+
+    with acquire_resources(config, device):
+        model.to(device).train()
+        optimizer: Any = Optimizer(model)
+
+        # Where it is faster, `autocast` multiplies in 16 bits. `scaler` acts only in fp16, where it scales the loss
+        # up so that small gradients do not round to zero.
+        autocast, scaler = set_up_precision(config.precision, device)
+
+        # `run` holds the ids of split_text's two parts. It also resumes, logs and saves.
+        run = Run(model, tokenizer, text, optimizer, scaler)
+
+        # compute_gradients reads `batches`, and adds to `loss_sum` for the log. Both only change in place, since a GPU
+        # can record that function once as a CUDA graph and then replay it, much faster, on the same memory.
+        batches = get_batches(run.train_ids, 1, config).to(device)
+        loss_sum = torch.zeros((), device=device)
+        wrapped_model = wrap_model(model)  # the model itself, unless it is compiled or runs in several processes
+
+        def compute_gradients() -> None:
+            model.zero_grad()
+
+            # Gradients add up, so several small batches act as one large one. Usually there is only one.
+            for index, batch in enumerate(batches, start=1):
+                wrapped_model.require_backward_grad_sync = index == len(batches)  # only for several processes
+
+                # The forward pass computes the loss, and the backward pass each parameter's gradient, its .grad.
+                with autocast:
+                    loss = compute_loss(wrapped_model, batch) / len(batches)
+                scaler.scale(loss).backward()
+                loss_sum.add_(loss.detach())
+
+        if config.cuda_graph and batches.is_cuda and WORLD_SIZE == 1:
+            compute_gradients = capture_graph(compute_gradients)
+            loss_sum.zero_()
+
+        for step in range(run.step + 1, config.steps + 1):
+            torch.manual_seed(hash((config.seed, step, RANK)))  # so that a resumed run repeats its dropout
+            batches.copy_(get_batches(run.train_ids, step, config), non_blocking=True)
+            compute_gradients()
+
+            # Clip the gradients to a total length of 1, which limits the effect of an unusual batch.
+            scaler.unscale_(optimizer)
+            grad_norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+            # Update the weights: the scaler calls optimizer.step, unless fp16 overflowed. autocast is for Muon.
+            with autocast:
+                scaler.step(optimizer, step, get_learning_rate(step, config), config)
+            scaler.update()
+            run.show_progress(step)
+
+            if step % config.eval_every == 0 or step == config.steps:
+                with autocast:
+                    val_loss = evaluate(model, run.val_ids)
+                run.record(step, loss_sum.item(), val_loss, grad_norm)
+                loss_sum.zero_()
+
+    model.eval()
+    return run.log
+
+
+# The GPT ends here. What follows makes it fast and safe to operate.
+
+# ==== Fast sampling: many prompts in one batch, and a cache so that the model reads each token once ===================
+#
+# A cache is a dict, empty at first. It maps "length" to the number of tokens read, and each layer to the tensor that
+# it keeps of them.
+
+
+@torch.inference_mode()
+def stream(model: GPT, tokenizer: Tokenizer, prompts: list[str], settings: list[Sampling]) -> Iterator[dict[int, str]]:
+    """Continue each prompt by its settings. After each pass of the model, yield {row: the text of its new token}."""
+    require(not isinstance(prompts, str), "prompts must be a list")
+    block_size = model.config.block_size
+
+    # The state of each row. An empty prompt starts from id 0, which is usually a newline.
+    ids = [tokenizer.encode(prompt)[-block_size:].tolist() or [0] for prompt in prompts]
+    new_tokens: list = [[] for _ in prompts]
+    rngs = [random.Random(sampling.seed) for sampling in settings]
+
+    # All rows advance together from the end of the shortest prompt, so that none needs padding.
+    position = min(map(len, ids), default=0)
+    rows = list(range(len(prompts)))
+    cache: dict = {}
+    while unfinished := [row for row in rows if not settings[row].is_finished(new_tokens[row])]:
+        # Finished rows leave the batch, and so the cache.
+        if unfinished != rows:
+            indices = [rows.index(row) for row in unfinished]
+            cache |= {layer: cache[layer][indices] for layer in cache if layer != "length"}
+            rows = unfinished
+
+        # With a cache, the model reads only the newest token. Learned positions end at block_size, though, so past
+        # that it has to read the last block_size tokens afresh.
+        if position > block_size and not model.config.rotary:
+            cache = {}
+        start = position - 1 if cache else max(0, position - block_size)
+        inputs = torch.tensor([ids[row][start:position] for row in rows])
+        logits = model(inputs.to(model.tokens.weight.device), cache)[:, -1]  # (B, V), from the last position
+
+        # Sample the next token of each row that is past its prompt.
+        output = {}
+        for row, row_logits in zip(rows, logits.cpu(), strict=True):
+            if len(ids[row]) == position:
+                token_id = sample_token(row_logits, settings[row], rngs[row])
+                ids[row].append(token_id)
+                output[row] = tokenizer.decode([token_id])
+                new_tokens[row].append(output[row])
+        position += 1
+        yield output
+
+
+def get_position_ids(ids: Tensor, cache: dict | None, config: Config) -> Tensor:
+    """Number the tokens, continuing from those in the cache. Only RoPE can go on past block_size."""
+    start = cache["length"] if cache else 0
+    end = start + ids.size(1)
+    require(end <= config.block_size or (start and config.rotary), f"{end} tokens are more than block_size")
+    require(start == 0 or end == start + 1, "a used cache takes 1 token")
+
+    if cache is not None:
+        cache["length"] = end
+    return torch.arange(start, end, device=ids.device)
+
+
+def update_kv_cache(layer: CausalSelfAttention, k: Tensor, v: Tensor, cache: dict) -> tuple:
+    """Store the new keys and values, and return all that are stored. Those of earlier tokens never change."""
+    B, H, T, D = k.shape
+    if layer not in cache:
+        cache[layer] = k.new_empty(B, 2, H, layer.config.block_size, D)
+
+    # Once the slots are full, the newest token replaces the oldest. With RoPE, their order does not matter.
+    slot = (cache["length"] - T) % layer.config.block_size
+    cache[layer].narrow(3, slot, T).copy_(torch.stack([k, v], dim=1))
+    return cache[layer][..., : cache["length"], :].unbind(1)
+
+
+# ==== Text files and checkpoints ======================================================================================
+
 ENCODINGS = "gb18030 or big5 (Chinese), cp932 (Japanese), cp949 (Korean), cp1251 (Russian), cp1252 (Western), utf-16"
-OUT_OF_MEMORY = re.compile("MemoryError|(out of|allocate|enough) memory")  # how each device's allocator reports it
-CONTROLS = dict.fromkeys({*range(32), *range(127, 160)} - {9, 10})  # characters that a terminal would execute
 
 
-def configure(text: str, preset: str = "fast", **flags: Any) -> Config:
-    """Scale a preset from 1 million characters to this text; flags override the result. The more epochs (passes over
-    the text), parameters per character and distinct characters, the sooner a model memorizes: so regularize more."""
-    if preset == "textbook":
-        return replace(Config(precision="fp32"), **flags)
-    require(preset in PRESETS, f"--preset {preset} is unknown")
-    base = Config(preset, **PRESETS[preset])
-    size = max(len(text) / 1e6, 0.03)  # in millions of characters. The constants below are empirical
-    rows = round(base.batch_size * min(size, 1) ** 0.4)
-    config = replace(base, **{"batch_size": rows} | flags)
-    step_tokens = config.batch_size * config.block_size * config.grad_accum * WORLD_SIZE
-    budget = base.steps * base.batch_size * base.block_size * min(size, 4) ** 0.67  # in tokens
-    steps = flags.get("steps", math.ceil(budget / min(step_tokens, rows * base.block_size)))  # kept for a larger batch
-    epochs = steps * step_tokens / size / 1e6
-    capacity = config.n_layer * config.n_embd**2 / size  # proportional to the parameters per character
-    decay = 0.00085 * epochs**0.5 * capacity**0.33 * len(set(text[: 10**6])) ** 0.25
-    scaled = dict(weight_decay=round(max(decay, 0.05), 2), dropout=min(int((epochs / 5) ** 0.5), 4) / 10, steps=steps)
-    scaled |= dict(eval_every=min(math.ceil(steps / max(epochs / 2, 5)), 500), lr=0.015 if config.muon else 0.002)
-    return replace(config, **scaled | flags)
-
-
-# ==== Tokenizer: from a text file to the integers that the model reads ================================================
-def normalize(text: str) -> str:  # removes what depends on the editor: byte-order marks, CRLF, decomposed accents
+def normalize(text: str) -> str:
+    """Remove what depends on the editor: byte-order marks, CRLF and decomposed accents."""
     return unicodedata.normalize("NFC", re.sub("\r\n?", "\n", text.replace("\ufeff", "")))
+
+
+def get_variant_ids(ids: dict) -> dict:
+    """Let a known character stand in for those that differ from it only in quote style or in width, as ? and ？ do."""
+    width_pairs = [chr(code) + chr(code + 0xFEE0) for code in range(33, 127)]
+    groups = ["'‘’", '"”“', " \u3000", *width_pairs]
+    return {variant: ids[known] for group in groups for known in group if known in ids for variant in group}
 
 
 def read_text(path: str | Path, encoding: str = "utf-8") -> str:
@@ -135,542 +640,385 @@ def read_text(path: str | Path, encoding: str = "utf-8") -> str:
     return normalize(text)
 
 
-class Tokenizer:
-    """A token is one character, and its id is its index in the vocabulary."""
-
-    def __init__(self, source: str | list[str]) -> None:  # a text, or a saved vocabulary
-        self.vocabulary = sorted(set(source)) if isinstance(source, str) else source
-        require(all(len(token) == 1 for token in self.vocabulary), "subwords need examples/bpe.py")
-        ids = {token: i for i, token in enumerate(self.vocabulary)}
-        # An unknown character stands for a known one that differs only in quote style or in width, as ? and ？ do.
-        groups = ["'‘’", '"”“', " \u3000", *(chr(c) + chr(c + 0xFEE0) for c in range(33, 127))]
-        self.token_to_id = {c: ids[known] for group in groups for known in group if known in ids for c in group} | ids
-
-    def encode(self, text: str) -> Tensor:
-        text = normalize(text)
-        unknown = "".join(sorted(set(text) - self.token_to_id.keys()))
-        require(not unknown, f"the model never saw the characters {unknown!r}")
-        # This is [token_to_id[c] for c in text], done in bulk, and stored in 1 or 4 bytes for each id.
-        codec, dtype = ("latin-1", torch.uint8) if len(self.vocabulary) <= 256 else ("utf-32-le", torch.int32)
-        buffer = bytearray(text.translate(str.maketrans(self.token_to_id)), codec, "surrogatepass")
-        return torch.frombuffer(buffer, dtype=dtype) if text else torch.empty(0, dtype=dtype)
-
-    def decode(self, ids: Iterable) -> str:
-        return "".join(self.vocabulary[i] for i in ids)
+def write_atomically(path: Path, content: bytes) -> None:
+    """Write a temporary file, and rename it. A crash leaves the old file or the new one, never half of one."""
+    with open(path.with_name(f".{path.name}.tmp"), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(file.name, path)
 
 
-# ==== Model: from tokens to logits, a score for each token that could come next =======================================
-# Each token becomes a vector of C channels. Every block adds to these vectors, the residual stream, until each holds
-# enough about the tokens up to its own to predict the next. Calling an nn.Module runs its forward method.
-def compute_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """For each query, average the values, weighted by how well their keys match the query."""
-    scores = q / math.sqrt(q.size(3)) @ k.mT  # (B, H, T, T). Without the 1 / sqrt(D), softmax would saturate
-    # The causal mask is -inf above the diagonal. Without it, a token could read the one that it has to predict.
-    mask = scores.new_full(scores.shape[2:], -math.inf).triu(k.size(2) - q.size(2) + 1)  # triu(1), without a cache
-    weights = (scores + mask).softmax(-1)  # exp(s) / sum(exp(s)) in each row, and exp(-inf) = 0
-    return weights @ v  # (B, H, T, T) @ (B, H, T, D) = (B, H, T, D)
+def save(path: str | Path, model: GPT, tokenizer: Tokenizer, **extra: Any) -> None:
+    """Write one file that holds all that sampling needs, and loads on any device."""
+    weights = getattr(model, "_orig_mod", model).state_dict()  # torch.compile wraps the model
+
+    # Store plain Python values, since a numpy scalar would not load, and no directory of the user's.
+    config = {name: kind(getattr(model.config, name)) for name, kind in get_type_hints(Config).items()}
+    config |= dict(data="", out="", resume=False, overwrite=False)
+
+    buffer = io.BytesIO()
+    torch.save(dict(format=2, config=config, vocabulary=tokenizer.vocabulary, weights=weights, **extra), buffer)
+    write_atomically(Path(path), buffer.getvalue())
 
 
-def apply_rope(x: Tensor, angles: Tensor) -> Tensor:
-    """Option: rotate channel pairs (i, i + D / 2) by angles set by position, so q @ k sees relative position."""
-    return x * angles.cos().type_as(x) + x.roll(x.size(3) // 2, -1) * angles.sin().type_as(x)
+def read_checkpoint(path: str | Path, required_key: str = "weights") -> dict:
+    """Return the dict in a checkpoint file, or in the best.pt of a run's directory."""
+    path = Path(path, "best.pt") if os.path.isdir(path) else Path(path)
+    require(path.is_file(), f"no checkpoint at {path}: run `gpt.py train`")
+    content = path.read_bytes()
+    try:
+        # torch.load verifies no checksum, and reads an entry that is marked as a directory as junk.
+        archive = zipfile.ZipFile(io.BytesIO(content))
+        require(not archive.testzip() and not any(entry.external_attr for entry in archive.infolist()), "bad checksum")
+
+        checkpoint = torch.load(io.BytesIO(content), "cpu", weights_only=True)  # so that the file can run no code
+        require(checkpoint["format"] <= 2, f"it has the newer format {checkpoint['format']}, so update gpt.py")
+        require(required_key in checkpoint, f"it has no {required_key}")
+        Config(**checkpoint["config"])
+    except Exception as error:  # a damaged file can raise almost anything
+        # torch's message for an UnpicklingError advises loading the file unsafely, so it is not passed on.
+        cause = "it holds more than data" if isinstance(error, UnpicklingError) else repr(error)
+        raise ValueError(f"cannot read {path}: {cause}. If it is damaged or foreign, try another checkpoint") from None
+    return checkpoint
 
 
-class CausalSelfAttention(nn.Module):
-    """Moves information between tokens. Each token emits a query (what it looks for), a key (what it offers) and a
-    value (what it passes on). H heads do this side by side, so each can look for something else."""
+def load(path: str | Path, device: str = "cpu") -> tuple[GPT, Tokenizer]:
+    checkpoint = read_checkpoint(path)
+    vocabulary = checkpoint["vocabulary"]
+    require(max(map(len, vocabulary)) == 1, f"{path} has subwords: use examples/bpe.py")
 
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config = config
-        self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=False)  # multiplies by a learned matrix
-        self.out = nn.Linear(config.n_embd, config.n_embd, bias=False)
-
-    def forward(self, x: Tensor, rope: Tensor, cache: dict | None) -> Tensor:
-        B, T, C = x.shape
-        D = C // self.config.n_head
-        q, k, v = self.qkv(x).view(B, T, -1, D).transpose(1, 2).chunk(3, 1)  # (B, T, 3C) to three of (B, H, T, D)
-        if self.config.qk_norm:  # Option: bounded scores allow a higher learning rate
-            q, k = torch.layer_norm(q, [D]), torch.layer_norm(k, [D])
-        if self.config.rotary:  # Option
-            q, k = apply_rope(q, rope), apply_rope(k, rope)
-        if cache is not None:  # Option (KV cache): earlier tokens' keys and values never change, so reuse them
-            k, v = self.update_cache(k, v, cache)
-        fused = q.dtype == torch.float32 or not q.is_cpu  # torch's kernel computes compute_attention's formula, faster
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=T > 1) if fused else compute_attention(q, k, v)
-        return self.out(y.transpose(1, 2).reshape(B, T, C))  # concatenate the heads, and mix them
-
-    def update_cache(self, k: Tensor, v: Tensor, cache: dict) -> tuple:  # Option: store k and v, and return all stored
-        B, H, T, D = k.shape
-        kv_cache = cache.setdefault(self, k.new_empty(B, 2, H, self.config.block_size, D))
-        slot = (cache["length"] - T) % self.config.block_size  # once it is full, the newest replaces the oldest
-        kv_cache[:, :, :, slot : slot + T] = torch.stack([k, v], 1)
-        return kv_cache[:, :, :, : cache["length"]].unbind(1)
+    model = GPT(Config(**checkpoint["config"]), len(vocabulary))
+    try:
+        model.load_state_dict(checkpoint["weights"])
+    except RuntimeError as error:  # it names the layers that differ
+        raise ValueError(f"{path} has other layers: see docs/guide.md#change-a-layer. {error}") from None
+    return model.to(get_device(device)).eval(), Tokenizer(vocabulary)
 
 
-class PreNorm(nn.LayerNorm):
-    """Normalizes a layer's input: each token's vector gets mean 0 and variance 1, and then a learned scale."""
+# ==== Runs: progress, the log, saving and resuming ====================================================================
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config.n_embd, bias=False)
-        self.mix: Any = nn.Parameter(torch.full([config.n_embd], 0.5)) if config.token_shift else None  # Option
+# torchrun starts WORLD_SIZE processes, one for each GPU, and numbers them by RANK. Only the first prints and saves.
+RANK = int(os.getenv("RANK", "0"))
+WORLD_SIZE = int(os.getenv("WORLD_SIZE", "1"))
 
-    def forward(self, x: Tensor, cache: dict | None = None) -> Tensor:
-        x = super().forward(x)
-        return x if self.mix is None else self.shift_tokens(x, cache)  # Option
-
-    def shift_tokens(self, x: Tensor, cache: dict | None) -> Tensor:
-        """Option: mix each token with the previous one, which matters most, so that no head has to find it."""
-        previous = cache[self] if cache and self in cache else F.pad(x, (0, 0, 1, -1))  # zeros, then x[:, :-1]
-        if cache is not None:
-            cache[self] = x[:, -1:]
-        return x.lerp(previous, self.mix.type_as(x))  # x + mix * (previous - x)
+# For str.translate: removes the characters that a terminal would execute, except tab and newline.
+CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)])
 
 
-class Block(nn.Module):
-    """Attention gathers from other tokens, and then a small network, the MLP, computes on each token by itself."""
-
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        C = config.n_embd
-        self.norm1 = PreNorm(config)
-        self.attention = CausalSelfAttention(config)
-        self.norm2 = PreNorm(config)
-        activation = nn.ReLU() if config.relu else nn.GELU()  # without one, two Linear layers would equal one
-        self.mlp = nn.Sequential(nn.Linear(C, 4 * C, bias=False), activation, nn.Linear(4 * C, C, bias=False))
-
-    def forward(self, x: Tensor, rope: Tensor, cache: dict | None, dropout: float) -> Tensor:
-        # Residual connections: each layer only adds to x, so gradients reach the first block undiminished.
-        x = x + F.dropout(self.attention(self.norm1(x, cache), rope, cache), dropout)  # (B, T, C)
-        return x + F.dropout(self.mlp(self.norm2(x, cache)), dropout)
+def print_status(message: str, end: str = "\n") -> None:
+    if RANK == 0:
+        print(message.translate(CONTROLS), end=end, file=sys.stderr)
 
 
-class GPT(nn.Module):
-    """A decoder-only Transformer: embeddings, a stack of blocks, and a score for every token in the vocabulary."""
+class Run:
+    """Keeps last.pt, best.pt and log.jsonl in config.out up to date. With an empty config.out, it writes nothing."""
 
-    def __init__(self, config: Config, vocab_size: int) -> None:
-        super().__init__()
-        self.config = config
-        self.tokens = nn.Embedding(vocab_size, config.n_embd)  # a table with a learned vector for each id
-        # Attention ignores order, so each position gets a learned vector too, or with RoPE a rotation.
-        self.positions = None if config.rotary else nn.Embedding(config.block_size, config.n_embd)
-        D = config.n_embd // config.n_head
-        inv_freq = 10_000 ** -(torch.arange(0, D, 2) / D)  # Option (RoPE): each channel pair's radians per position
-        self.inv_freq = nn.Buffer(torch.cat([-inv_freq, inv_freq]), persistent=False)  # negated for the rotation's -sin
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
-        self.norm = nn.LayerNorm(config.n_embd, bias=False)
-        for matrix in (p for p in self.parameters() if p.ndim == 2):
-            nn.init.normal_(matrix, std=0.02)  # small weights make the first prediction nearly uniform
+    def __init__(self, model: GPT, tokenizer: Tokenizer, text: str, optimizer: Optimizer, scaler: Any) -> None:
+        self.config = config = model.config
+        self.model = model
+        self.tokenizer = tokenizer
+        self.scaler = scaler
+        self.moments = optimizer.moments
+        self.checksum = zlib.crc32(text.encode())
+        self.step = 0  # of the latest evaluation
+        self.log: list = []
+        if config.resume:
+            self.restore(read_checkpoint(Path(config.out, "last.pt"), "log"))
 
-    def forward(self, ids: Tensor, cache: dict | None = None) -> Tensor:
-        """Map ids (B, T) to logits (B, T, V). Sampling passes a KV cache, so that it processes each token only once:
-        a dict from "length" to the number of tokens so far, and from each layer to the tensor that it keeps of them."""
-        start = cache["length"] if cache else 0
-        end = start + ids.size(1)
-        require(end <= self.config.block_size or (start and self.config.rotary), "more than block_size tokens")
-        require(not start or end == start + 1, "a used cache takes 1 token")
-        if cache is not None:
-            cache["length"] = end
-        position_ids = torch.arange(start, end, device=ids.device)
-        x = self.tokens(ids.long())  # (B, T, C)
-        if self.positions is not None:
-            x = x + self.positions(position_ids)
-        rope = position_ids.outer(self.inv_freq)  # Option: the angles (T, D) for apply_rope
-        dropout = self.config.dropout if self.training and cache is None else 0.0
-        x = F.dropout(x, dropout)  # losing random channels makes it harder to memorize the text
-        for block in self.blocks:
-            x = block(x, rope, cache, dropout)
-        return F.linear(self.norm(x), self.tokens.weight)  # tied weights: the table that embeds tokens also scores them
+        # Losses are logged per character, so that they compare between tokenizers.
+        train_text, val_text = split_text(text)
+        self.train_ids = tokenizer.encode(train_text)
+        self.val_ids = tokenizer.encode(val_text)
+        self.train_scale = len(self.train_ids) / len(train_text)
+        self.val_scale = len(self.val_ids) / len(val_text)
 
+        epochs = config.steps * count_step_tokens(config) / len(self.train_ids)
+        print_status(f"{len(text):,} characters, from {text[:40]!r}; vocabulary {len(tokenizer.vocabulary)}")
+        print_status(f"{config}\n{sum(map(torch.numel, model.parameters())):,} parameters, {epochs:.1f} epochs")
+        self.start_time = time()
 
-# ==== Sampling: choose a token by its logit, append it, and repeat ====================================================
-@dataclass(frozen=True)
-class Sampling:
-    """The settings for generating one row of text."""
+    def restore(self, checkpoint: dict) -> None:
+        for name in ("preset", "n_layer", "n_head", "n_embd", "block_size", *REFINEMENTS):
+            require(getattr(self.config, name) == checkpoint["config"][name], f"resuming cannot change {name}")
+        require(self.checksum == checkpoint["checksum"], "the text changed: see examples/finetune.py")
+        self.log = checkpoint["log"]
+        self.step = self.log[-1]["step"]
+        require(self.config.steps >= self.step, f"steps must be at least {self.step}, which the run has taken")
 
-    max_new_tokens: int = 500  # how many tokens to generate
-    temperature: float = 0.8  # 0 always takes the likeliest token; higher is more random
-    top_k: int = 40  # keep only this many of the likeliest tokens; 0 keeps all
-    top_p: float = 1.0  # keep only the likeliest tokens that add up to this probability
-    seed: int | None = None  # the same seed gives the same text
-    __post_init__ = check_fields  # type: ignore[misc]
+        self.model.load_state_dict(checkpoint["weights"])
+        for moments, saved_moments in zip(self.moments, checkpoint["moments"], strict=True):
+            moments.copy_(saved_moments)
+        self.scaler.load_state_dict(checkpoint["scaler"] or self.scaler.state_dict())  # only fp16 saves a state
+        self.save()
 
+    def show_progress(self, step: int) -> None:
+        """In a terminal or a notebook, print a line that the next one overwrites."""
+        seconds_left = (time() - self.start_time) / (step - self.step) * (self.config.steps - step)
+        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+            print_status(f"step {step}/{self.config.steps}, {seconds_left:.0f} s left  ", end="\r")
 
-def sample_tokens(logits: Tensor, settings: list[Sampling], uniforms: list[float]) -> list[int]:
-    """Sample an id from each row of logits (B, V), given that row's settings and a random number in [0, 1)."""
-    table = [[s.temperature or 1e-99, s.top_k or math.inf, s.top_p] for s in settings]
-    temperature, top_k, top_p = torch.tensor(table, dtype=torch.double).chunk(3, 1)  # each (B, 1)
-    logits, ids = logits.cpu().topk(int(top_k.max().clamp(1, logits.size(1))))  # sorted, the likeliest first
-    if not logits[:, 0].isfinite().all():
-        raise FloatingPointError("logits are not finite")
-    logits = (logits - logits[:, :1]) / temperature  # a low temperature widens the gaps between logits
-    logits.masked_fill_(torch.arange(ids.size(1)) >= top_k, -math.inf)
-    probs = logits.softmax(-1)
-    probs.masked_fill_(probs.cumsum(-1) - probs > top_p, 0)  # drop a token if the likelier ones exceed top_p
-    cdf = probs.cumsum(-1)  # a uniform number falls in each token's interval of this with that token's probability
-    chosen = torch.searchsorted(cdf, cdf.new_tensor(uniforms)[:, None] * cdf[:, -1:])
-    return ids.gather(1, chosen).flatten().tolist()
+    def record(self, step: int, loss_sum: float, val_loss: float, grad_norm: Tensor) -> None:
+        """Log an evaluation and save, unless the model has diverged."""
+        # A loss of 20 is far worse than guessing. NaN fails both comparisons too.
+        if not (val_loss < 20 or evaluate(self.model, self.train_ids) < 20):
+            raise FloatingPointError(f"training diverged by step {step}: lower lr")
 
+        step_count = step - self.step
+        seconds = time() - self.start_time
+        entry = dict(step=step, train_loss=loss_sum / step_count * self.train_scale, val_loss=val_loss * self.val_scale)
+        entry["grad_norm"] = grad_norm.nan_to_num(-1, -1).item()
+        entry["tokens_per_s"] = int(step_count * count_step_tokens(self.config) / seconds)
+        entry["seconds"] = seconds + (self.log[-1]["seconds"] if self.log else 0)
+        if grad_norm.is_cuda:
+            entry |= dict(vram_mb=cuda.memory_allocated() // 2**20, vram_peak_mb=cuda.max_memory_allocated() // 2**20)
 
-@torch.inference_mode()
-def stream(model: GPT, tokenizer: Tokenizer, prompts: list[str], settings: list[Sampling]) -> Iterator[dict[int, str]]:
-    """Predict, sample, append and yield {row: new text}, repeatedly. All rows share a position, so none is padded."""
-    require(not isinstance(prompts, str), "prompts must be a list")
-    context = model.config.block_size
-    tokens = [tokenizer.encode(prompt)[-context:].tolist() or [0] for prompt in prompts]  # id 0 is usually "\n"
-    ends = [len(ids) + s.max_new_tokens for ids, s in zip(tokens, settings, strict=True)]
-    rngs = [random.Random(s.seed) for s in settings]  # one for each row, so that no row affects another
-    rows = list(range(len(prompts)))  # the prompts that are still in the batch
-    cache: dict = {}
-    for position in range(min(map(len, tokens), default=0), max(ends, default=0)):
-        if position in ends:  # finished rows leave the batch
-            keep = [i for i, row in enumerate(rows) if position < ends[row]]
-            rows = [rows[i] for i in keep]
-            cache |= {layer: cache[layer][keep] for layer in cache if layer != "length"}
-        if position > context and not model.config.rotary:  # learned positions cannot slide: read the window again
-            cache = {}
-        start = position - 1 if cache else max(0, position - context)
-        input_ids = torch.tensor([tokens[row][start:position] for row in rows])
-        logits = model(input_ids.to(model.tokens.weight.device), cache)[:, -1]  # (B, V)
-        active_rows = [row for row in rows if len(tokens[row]) == position]  # the others are still reading a prompt
-        uniforms = [rngs[row].random() if row in active_rows else 0 for row in rows]
-        next_ids = sample_tokens(logits, [settings[row] for row in rows], uniforms)
-        for row in active_rows:
-            tokens[row].append(next_ids[rows.index(row)])
-        yield {row: tokenizer.decode(tokens[row][-1:]) for row in active_rows}
+        self.log.append(entry)
+        self.save()
+        columns = "".join(f"{name} {round(entry[name], 4)}  " for name in entry)
+        print_status(columns + "saved for --resume" if self.config.out else columns)
+        self.step = step
+        self.start_time = time()
+
+    def save(self) -> None:
+        if RANK != 0 or not self.config.out:
+            return
+
+        # last.pt comes first, since resuming can derive the other two files from it.
+        out = Path(self.config.out)
+        state = dict(data=os.path.abspath(self.config.data), checksum=self.checksum, log=self.log)
+        state |= dict(moments=self.moments, scaler=self.scaler.state_dict())
+        save(out / "last.pt", self.model, self.tokenizer, **state)
+
+        # A loss near or above ln V ranks nothing, as its text is unlike the rest. Such losses tie, and the latest wins.
+        losses = [min(entry["val_loss"], 0.8 * math.log(len(self.tokenizer.vocabulary))) for entry in self.log]
+        if losses[-1] == min(losses):
+            save(out / "best.pt", self.model, self.tokenizer)
+        (out / "log.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in self.log))
 
 
-def generate(model: GPT, tokenizer: Tokenizer, prompts: list[str], settings: Sampling) -> list[str]:
-    outputs = list(stream(model, tokenizer, prompts, [settings] * len(prompts)))
-    return ["".join(output.get(row, "") for output in outputs) for row in range(len(prompts))]
+# ==== Settings: their limits, the presets, and the rule that fits a preset to a text ==================================
+
+ACCEPTED_TYPES: dict = {int: Integral, float: Real, str: str | Path}
+MAXIMUM = dict(n_layer=256, n_embd=8192, block_size=65536, batch_size=65536, grad_accum=4096, dropout=0.99, top_p=1)
+REFINEMENTS: dict = dict(rotary=True, qk_norm=True, token_shift=True, relu=True, muon=True)
+
+# Their steps and batch sizes suit a text of a million characters.
+PRESETS: dict = {"fast": dict(n_head=2, block_size=128, batch_size=16, steps=1320, eps=1e-4)}
+PRESETS["large"] = dict(n_layer=6, n_head=6, n_embd=384, block_size=256, batch_size=64, steps=1900, eps=1e-5)
 
 
-# ==== Checkpoints: one file holds all that sampling needs, and loads on any device ====================================
+def check_fields(settings: Any) -> None:
+    """Refuse a field of a Config or a Sampling that has the wrong type, or is out of range."""
+    for name, kind in get_type_hints(type(settings)).items():
+        value = getattr(settings, name)
+        require(isinstance(value, ACCEPTED_TYPES.get(kind, kind)), f"{name} {value!r} is not a {kind}")
+        low = 1 if kind is int and name not in ("seed", "top_k", "max_new_tokens") else 0
+        high = MAXIMUM.get(name, 1e19)
+        require(kind not in (int, float) or low <= value <= high, f"{name} {value} is outside {low} to {high}")
+
+
+def check_config(config: Config) -> None:
+    check_fields(config)
+    require(config.precision in ("auto", "fp32", "tf32", "bf16", "fp16"), f"precision {config.precision} is unknown")
+
+    D, remainder = divmod(config.n_embd, config.n_head)
+    require(remainder == 0, f"n_embd {config.n_embd} is not a multiple of n_head {config.n_head}")
+    require(D % 2 == 0 or not config.rotary, f"n_embd / n_head is {D}, but rotary needs an even number")
+
+
+def count_step_tokens(config: Config) -> int:
+    return config.grad_accum * config.batch_size * config.block_size * WORLD_SIZE
+
+
+def configure(text: str, preset: str = "fast", **flags: Any) -> Config:
+    """Return a preset's settings, fitted to this text. Flags override them. The constants are empirical."""
+    if preset == "textbook":
+        return replace(Config(precision="fp32"), **flags)
+    require(preset in PRESETS, f"preset {preset} is not fast, textbook or large")
+    base = Config(preset=preset, **REFINEMENTS, **PRESETS[preset])
+
+    # A tenth of the text gets 0.4 of the batch: noisy gradients delay memorizing.
+    millions = max(len(text) / 1e6, 0.03)
+    batch_size = round(base.batch_size * min(millions, 1) ** 0.4)
+    config = replace(base, **{"batch_size": batch_size} | flags)
+
+    # A tenth of the text gets a fifth of the tokens, and past 4 million characters a run grows no longer.
+    # A smaller step than the default gets more steps, but a larger one does not get fewer.
+    token_budget = base.steps * base.batch_size * base.block_size * min(millions, 4) ** 0.67
+    step_tokens = count_step_tokens(config)
+    steps = flags.get("steps", math.ceil(token_budget / min(step_tokens, batch_size * base.block_size)))
+
+    # A model memorizes sooner with more epochs (passes over the text), more parameters for each character, and more
+    # distinct characters. Weight decay grows as the square root, the cube root and the fourth root of these.
+    epochs = steps * step_tokens / millions / 1e6
+    capacity = config.n_layer * config.n_embd**2 / millions
+    decay = 0.00085 * epochs**0.5 * capacity**0.33 * len(set(text[: 10**6])) ** 0.25
+
+    # Dropout is 0.1 from 5 epochs, 0.2 from 20, 0.3 from 45 and 0.4 from 80. Evaluate five times, or every two epochs.
+    dropout = min(int((epochs / 5) ** 0.5), 4) / 10
+    eval_every = min(math.ceil(steps / max(epochs / 2, 5)), 500)
+    lr = 0.015 if config.muon else 0.002
+    scaled = dict(steps=steps, weight_decay=round(max(decay, 0.05), 2), dropout=dropout, eval_every=eval_every, lr=lr)
+    return replace(config, **scaled | flags)
+
+
+# ==== Hardware: devices, precision, several processes and the CUDA graph ==============================================
+
+
 def get_device(name: str) -> torch.device:
     devices = [f"cuda:{i}" for i in range(cuda.device_count())]
     if name == "cuda" or (name == "auto" and devices):
         name = f"cuda:{os.getenv('LOCAL_RANK', '0')}"
     devices += ["mps", "cpu"] if torch.mps.is_available() and WORLD_SIZE == 1 else ["cpu"]  # mps is Apple's GPU
-    require(name in ["auto", *devices], f"--device {name} is not in {devices}. A GPU needs a CUDA build of torch")
+    require(name in ["auto", *devices], f"device {name} is not in {devices}. A GPU needs a CUDA build of torch")
     return torch.device(devices[0] if name == "auto" else name)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with open(path.with_name(f".{path.name}.tmp"), "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, path)  # a rename is atomic: a crash leaves the old file or the new one, never half
-
-
-def save(path: str | Path, model: GPT, tokenizer: Tokenizer, **extra: Any) -> None:
-    weights = getattr(model, "_orig_mod", model).state_dict()  # torch.compile wraps the model
-    config = vars(model.config) | dict(data="", out="", resume=False, overwrite=False)
-    saved = dict(format=2, config=config, vocabulary=tokenizer.vocabulary, weights=weights)
-    torch.save(saved | extra, buffer := io.BytesIO())
-    write_atomically(Path(path), buffer.getvalue())
-
-
-def read_checkpoint(path: Path, key: str = "weights") -> tuple[GPT, dict]:  # a checkpoint without key is refused
-    require(path.is_file(), f"no checkpoint at {path}: run `gpt.py train`")
-    content = path.read_bytes()
-    try:
-        archive = zipfile.ZipFile(io.BytesIO(content))  # torch.load does not verify its own zip's checksums
-        require(not archive.testzip() and not any(entry.external_attr for entry in archive.infolist()), "bad zip")
-        saved = torch.load(io.BytesIO(content), "cpu", weights_only=True)  # so that the file can run no code
-        if saved["format"] <= 2 and saved[key]:
-            model = GPT(Config(**saved["config"]), len(saved["vocabulary"]))
-            model.load_state_dict(saved["weights"])
-            return model, saved
-    except Exception as error:  # a damaged file can raise almost anything
-        require(OUT_OF_MEMORY.search(repr(error)), f"{path} is damaged or foreign: try the run's other checkpoint")
-        raise
-    raise ValueError(f"{path} has the newer format {saved['format']}: update gpt.py")
-
-
-def load(path: str | Path, device: str = "cpu", tokenizer_class: Any = Tokenizer) -> tuple[GPT, Tokenizer]:
-    model, saved = read_checkpoint(Path(path, "best.pt") if os.path.isdir(path) else Path(path))
-    return model.to(get_device(device)).eval(), tokenizer_class(saved["vocabulary"])
-
-
-# ==== Training: measure the loss, and move every weight in the direction that lowers it ===============================
-def get_batches(ids: Tensor, step: int, config: Config) -> Tensor:
-    """Each window starts 0.618 of the text after the last: the golden ratio leaves fewer gaps than random starts do."""
-    count = config.grad_accum * config.batch_size
-    indices = torch.arange(count).double() + ((step - 1) * WORLD_SIZE + RANK) * count
-    starts = (random.Random(config.seed).random() + indices * (5**0.5 - 1) / 2) % 1
-    windows = ids.unfold(0, config.block_size + 1, 1)  # a view of every possible window
-    return windows[(starts * len(windows)).long().view(config.grad_accum, -1)]  # (grad_accum, B, T + 1)
-
-
-def compute_loss(model: nn.Module, batch: Tensor) -> Tensor:
-    """Cross-entropy: the mean of -ln(the probability given to the true next token), in nats. Guessing scores ln V."""
-    inputs, targets = batch[:, :-1], batch[:, 1:]  # such as "Rome" and "omeo"
-    return F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten().long())
-
-
-@torch.no_grad()
-def evaluate(model: GPT, ids: Tensor) -> float:
-    require(len(ids) > 1, "evaluate needs 2 tokens")
-    T = min(model.config.block_size, len(ids) - 1)
-    windows = ids.to(model.tokens.weight.device).unfold(0, T + 1, T)  # consecutive: (count, T + 1)
-    count = min(len(windows), 1024)  # of more than that, take an evenly spaced subset
-    batches = windows[torch.arange(count) * len(windows) // count].split(model.config.batch_size)
-    was_training = model.training
-    total = sum(compute_loss(model.eval(), batch) * len(batch) for batch in batches)  # eval() turns dropout off
-    model.train(was_training)
-    return float(total) / count
-
-
-def get_learning_rate(step: int, config: Config) -> float:
-    warmup = min(1, step / (0.05 * config.steps))  # start slowly, since the first gradients are unreliable
-    return config.lr * warmup * (1 + math.cos(math.pi * (step - 1) / config.steps)) / 2  # end slowly, to converge
-
-
-def orthogonalize(x: Tensor) -> Tensor:
-    """Option (Muon): bring a matrix's singular values near 1, so that weak directions are learned as fast as strong."""
-    if x.size(1) > x.size(2):  # x is (matrices, rows, columns), and wide ones are cheaper
-        return orthogonalize(x.mT).mT * math.sqrt(x.size(1) / x.size(2))
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    for _ in range(5):  # Newton-Schulz iteration: x = 3.4445 x - 4.775 gram @ x + 2.0315 gram @ gram @ x
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
-
-
-class Optimizer:
-    """AdamW: move each weight against its gradient's moving average, divided by that gradient's typical size."""
-
-    def __init__(self, model: GPT) -> None:
-        groups: dict = {}  # parameters of one shape are stacked, and updated together
-        for name, p in model.named_parameters():
-            use_muon = model.config.muon and p.ndim == 2 and "blocks" in name
-            if p.requires_grad:
-                groups.setdefault((use_muon, p.shape), []).append(p)
-        self.param_groups = [{"params": groups[key], "muon": key[0]} for key in groups]
-        self.moments = [g[0].new_zeros(2, len(g), *g[0].shape) for g in groups.values()]  # exp_avg and exp_avg_sq
-
-    @torch.no_grad()
-    def step(self, step: int, lr: float, config: Config, beta1: float = 0.9, beta2: float = 0.99) -> None:
-        for group, (exp_avg, exp_avg_sq) in zip(self.param_groups, self.moments, strict=True):
-            grad = torch.stack([p.grad for p in group["params"]])
-            exp_avg.lerp_(grad, 1 - beta1)  # beta1 * exp_avg + (1 - beta1) * grad
-            if group["muon"]:  # Option
-                update = orthogonalize(grad.lerp(exp_avg, beta1))
-            else:  # both averages start at zero, and dividing by 1 - beta**step corrects that bias
-                exp_avg_sq.lerp_(grad * grad, 1 - beta2)
-                rms = (exp_avg_sq / (1 - beta2**step)).sqrt()
-                update = exp_avg / (1 - beta1**step) / (rms + config.eps)
-            torch._foreach_mul_(group["params"], 1 - lr * config.weight_decay * (grad.ndim > 2))  # only matrices decay
-            torch._foreach_sub_(group["params"], update.float().contiguous().unbind(), alpha=lr)  # p -= lr * update
-
-
-def get_precision(name: str, device: torch.device) -> str:  # 16-bit products are faster only on hardware built for them
-    if name == "auto" and device.type == "cuda":
-        return "bf16" if cuda.is_bf16_supported(False) else "fp16"  # False: emulation does not count
-    has_bf16 = any(map(torch.cpu.get_capabilities().get, ["avx512_bf16", "amx_bf16"]))
-    return name.replace("auto", "bf16" if device.type == "cpu" and has_bf16 else "fp32")
-
-
-def print_status(message: str, end: str = "\n") -> None:
-    if RANK == 0 and (end or sys.stderr.isatty()):  # only a terminal gets the progress line, which \r\x1b[K erases
-        print("\r\x1b[K" * sys.stderr.isatty() + message.translate(CONTROLS), end=end, file=sys.stderr, flush=True)
-
-
-class Trainer:
-    """Takes training steps: the forward pass, the backward pass, and the weight update."""
-
-    def __init__(self, model: GPT, device: torch.device) -> None:
-        self.config = config = model.config
-        self.model = model.to(device)
-        self.precision = get_precision(config.precision, device)
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision)
-        self.autocast = torch.autocast(device.type, dtype, bool(dtype), cache_enabled=False)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == "fp16")
-        self.optimizer: Any = Optimizer(model)
-        ddp = nn.parallel.DistributedDataParallel(model) if WORLD_SIZE > 1 else model
-        self.wrapped: Any = torch.compile(ddp) if config.compile else ddp
-        self.batches = torch.zeros(config.grad_accum, config.batch_size, config.block_size + 1).long().to(device)
-        self.loss = torch.zeros((), device=device)  # this and batches only change in place: a graph fixes addresses
-        self.backprop = self.compute_gradients
-        if config.cuda_graph and self.loss.is_cuda and WORLD_SIZE == 1:
-            self.capture_graph()
-
-    def compute_gradients(self) -> None:
-        self.model.train().zero_grad()
-        self.loss.zero_()
-        for micro_step, batch in enumerate(self.batches, 1):  # gradients add up, so small batches act as a large one
-            self.wrapped.require_backward_grad_sync = micro_step == len(self.batches)  # torchrun: one all-reduce
-            with self.autocast:
-                loss = compute_loss(self.wrapped, batch) / len(self.batches)
-            self.scaler.scale(loss).backward()  # adds to each weight's .grad: how the loss changes as that weight grows
-            self.loss += loss.detach()
-
-    def capture_graph(self) -> None:
-        """Python launches kernels more slowly than a GPU runs them. A CUDA graph replays them all with one launch."""
-        cuda.synchronize()
-        with cuda.stream(cuda.Stream()):
-            self.compute_gradients()  # a warm-up, since lazy initialization cannot be captured
-            try:
-                with cuda.graph(graph := cuda.CUDAGraph(), stream=cuda.current_stream()):
-                    self.compute_gradients()
-                self.backprop = graph.replay
-            except RuntimeError as error:
-                print_status(f"no CUDA graph: {error!r:.99}")
-                rng = cuda.default_generators[self.loss.device.index]
-                rng.graphsafe_set_state(rng.clone_state())  # a failed capture leaves the generator in capture mode
-
-    def step(self, step: int, batches: Tensor) -> tuple[Tensor, Tensor]:
-        torch.manual_seed(hash((self.config.seed, step, RANK)))  # so that a resumed run repeats its dropout
-        self.batches.copy_(batches, non_blocking=True)
-        self.backprop()  # compute_gradients, or its graph
-        self.scaler.unscale_(self.optimizer)  # fp16 only: the loss was scaled up, or small gradients would round to 0
-        grad_norm = nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)  # limits the effect of an outlier batch
-        with self.autocast:  # for Muon's products. The scaler skips the step if fp16 overflowed
-            self.scaler.step(self.optimizer, step, get_learning_rate(step, self.config), self.config)
-        self.scaler.update()
-        return self.loss.clone(), grad_norm  # as tensors, since reading a value would wait for the GPU
-
-    def validate(self, val_ids: Tensor, train_ids: Tensor) -> float:
-        with self.autocast:
-            loss = evaluate(self.model.eval(), val_ids)
-            if loss < 20 or evaluate(self.model, train_ids) < 20:  # 20 on both is far worse than guessing; so is NaN
-                return loss
-        raise FloatingPointError("training diverged: lower --lr")
-
-
-def save_run(trainer: Trainer, tokenizer: Tokenizer, checksum: int, log: list) -> None:
-    if RANK == 0 and log:
-        out = Path(trainer.config.out)
-        state = dict(data=os.path.abspath(trainer.config.data), checksum=checksum, log=log)
-        state |= dict(moments=trainer.optimizer.moments, scaler=trainer.scaler.state_dict())
-        save(out / "last.pt", trainer.model, tokenizer, **state)  # first, since the other two files derive from it
-        # A loss near or above ln V ranks nothing, as its text is unlike the rest. Such losses tie, and the latest wins.
-        losses = [min(entry["val_loss"], 0.8 * math.log(len(tokenizer.vocabulary))) for entry in log]
-        if losses[-1] == min(losses):
-            save(out / "best.pt", trainer.model, tokenizer)
-        (out / "log.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in log))
-
-
-def restore_run(trainer: Trainer, checksum: int) -> list:
-    config = trainer.config
-    _, saved = read_checkpoint(Path(config.out, "last.pt"), "log")
-    for name in ("preset", "n_layer", "n_head", "n_embd", "block_size", *OPTIONS):
-        require(getattr(config, name) == saved["config"][name], f"--resume cannot change {to_flag(name)}")
-    require(checksum == saved["checksum"], "the text changed: see examples/finetune.py")
-    require(config.steps >= saved["log"][-1]["step"], f"the run is past --steps {config.steps}")
-    trainer.model.load_state_dict(saved["weights"])
-    trainer.optimizer.moments = [m.to(trainer.loss.device) for m in saved["moments"]]
-    trainer.scaler.load_state_dict(saved["scaler"] or trainer.scaler.state_dict())
-    return saved["log"]
-
-
-def open_run(config: Config, stack: ExitStack) -> torch.device:  # closing the stack undoes all of this
-    require(config.out, "config.out names no directory")
-    device = get_device(config.device)
-    stack.enter_context(torch.accelerator.device_index(device.index))
-    stack.enter_context(FileLock(f"{config.out}/.lock{RANK}", timeout=0))  # the OS releases it if the process is killed
-    if config.resume == config.overwrite and any(Path(config.out).glob("*.pt")):
-        raise FileExistsError(f"{config.out} holds a run: use --resume, --overwrite or a new --out")
-    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-    torch.set_float32_matmul_precision("high" if config.precision == "tf32" else "highest")
-    if WORLD_SIZE > 1:  # each process reads its own batches, and their gradients are averaged
-        distributed.init_process_group("gloo" if device.type == "cpu" else "nccl")
-        stack.callback(distributed.destroy_process_group)
-    return device
-
-
-def train(model: GPT, tokenizer: Tokenizer, text: str) -> list[dict]:
-    """Train the model in place as model.config says, and return the log of its evaluations."""
-    config = model.config
-    text = normalize(text)
-    require(len(text) // 10 > config.block_size, f"{len(text)} characters are too few for this --block-size")
+def acquire_resources(config: Config, device: torch.device) -> ExitStack:
+    """Take the device and the run's directory. Leaving the returned context undoes all of it."""
     with ExitStack() as stack:
-        trainer = Trainer(model, open_run(config, stack))
-        checksum = zlib.crc32(text.encode())
-        log = restore_run(trainer, checksum) if config.resume else []
-        save_run(trainer, tokenizer, checksum, log)  # completes a save that was interrupted
-        split = len(text) * 9 // 10  # the last tenth is never trained on, so memorizing cannot lower its loss
-        train_ids, val_ids = tokenizer.encode(text[:split]), tokenizer.encode(text[split:])
-        step_tokens = trainer.batches[..., 1:].numel() * WORLD_SIZE
-        print_status(f"{len(text):,} characters, from {text[:40]!r}; vocabulary {len(tokenizer.vocabulary)}\n{config}")
-        size = sum(p.numel() for p in model.parameters())
-        epochs = config.steps * step_tokens / len(train_ids)
-        print_status(f"{size:,} parameters, {epochs:.1f} epochs, {trainer.loss.device}, {trainer.precision}")
-        losses, start_time = [], time()
-        for step in range(log[-1]["step"] + 1 if log else 1, config.steps + 1):
-            loss, grad_norm = trainer.step(step, get_batches(train_ids, step, config))
-            losses.append(loss)
-            step_time = (time() - start_time) / len(losses)
-            print_status(f"step {step}/{config.steps}, {step_time * (config.steps - step):.0f} s left", end="")
-            if step % config.eval_every == 0 or step == config.steps:  # losses are per character, even with subwords
-                entry = dict(step=step, train_loss=float(sum(losses)) / len(losses) * len(train_ids) / split)
-                entry["val_loss"] = trainer.validate(val_ids, train_ids) * len(val_ids) / (len(text) - split)
-                entry |= dict(grad_norm=grad_norm.nan_to_num(-1, -1).item(), tokens_per_s=int(step_tokens / step_time))
-                entry["seconds"] = time() - start_time + (log[-1]["seconds"] if log else 0)
-                if loss.is_cuda:
-                    entry["vram_mb"] = cuda.memory_allocated() // 2**20
-                    entry["vram_peak_mb"] = cuda.max_memory_allocated() // 2**20
-                log.append(entry)
-                save_run(trainer, tokenizer, checksum, log)
-                print_status("".join(f"{key} {round(entry[key], 4)}  " for key in entry) + "saved for --resume")
-                losses, start_time = [], time()
-    return log
+        stack.enter_context(torch.accelerator.device_index(device.index))
+
+        # The lock keeps a second run out. The operating system releases it if this process is killed.
+        if config.out:
+            stack.enter_context(FileLock(f"{config.out}/.lock{RANK}", timeout=0))
+            if config.resume == config.overwrite and any(Path(config.out).glob("*.pt")):
+                advice = "set resume=True or overwrite=True (--resume or --overwrite), or choose another out (--out)"
+                raise FileExistsError(f"{config.out} holds a run: {advice}")
+
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high" if config.precision == "tf32" else "highest")
+
+        if WORLD_SIZE > 1:
+            distributed.init_process_group("gloo" if device.type == "cpu" else "nccl")
+            stack.callback(distributed.destroy_process_group)
+        return stack.pop_all()
+
+
+def set_up_precision(name: str, device: torch.device) -> tuple:
+    """Return the autocast context and the loss scaler. 16 bits are faster only on hardware that was built for them."""
+    if name == "auto" and device.type == "cuda":
+        name = "bf16" if cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    elif name == "auto":
+        has_bf16 = any(map(torch.cpu.get_capabilities().get, ["avx512_bf16", "amx_bf16"]))
+        name = "bf16" if device.type == "cpu" and has_bf16 else "fp32"
+    print_status(f"training on {device} in {name}")
+
+    # A CUDA graph has to record each cast, so autocast must not cache them.
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(name)
+    autocast = torch.autocast(device.type, dtype, enabled=bool(dtype), cache_enabled=False)
+    return autocast, torch.amp.GradScaler(device.type, enabled=name == "fp16")
+
+
+def wrap_model(model: GPT) -> Any:
+    """Under torchrun, each process reads its own batches, and DistributedDataParallel averages their gradients."""
+    wrapped_model = nn.parallel.DistributedDataParallel(model) if WORLD_SIZE > 1 else model
+    return torch.compile(wrapped_model) if model.config.compile else wrapped_model
+
+
+def capture_graph(function: Callable) -> Callable:
+    """Python launches kernels more slowly than a GPU runs them. A CUDA graph replays them all with one launch."""
+    cuda.synchronize()
+    with cuda.stream(cuda.Stream()):
+        function()  # a warm-up, since lazy initialization cannot be captured
+        try:
+            with cuda.graph(graph := cuda.CUDAGraph(), stream=cuda.current_stream()):
+                function()
+            return graph.replay
+        except RuntimeError as error:
+            print_status(f"no CUDA graph: {error!r:.99}")
+
+            # A failed capture leaves the generator in capture mode.
+            generator = cuda.default_generators[cuda.current_device()]
+            generator.graphsafe_set_state(generator.clone_state())
+            return function
 
 
 # ==== Command line ====================================================================================================
-def run_train(tokenizer_class: Any = Tokenizer, out: str = "out", **flags: Any) -> None:
-    saved = read_checkpoint(Path(out, "last.pt"), "log")[1] if flags.get("resume") else {}
-    flags = (
-        (saved and saved["config"] | {"data": saved["data"]}) | flags | {"out": out}
-    )  # flags override saved settings
-    text = read_text(flags.get("data", Config.data), flags.get("encoding", "utf-8"))
-    tokenizer = tokenizer_class(saved.get("vocabulary", text))
-    config = configure(text, **flags)
-    torch.manual_seed(config.seed)
+
+
+def read_inputs(data: list, out: str = Config.out, **flags: Any) -> tuple[str, Config]:
+    """Return the text and the config that train's flags name. A resumed run's settings stand in for missing flags."""
+    require(out and len(data) < 2, "give one --out and one --data, or join texts with examples/prepare.py")
+    if flags.get("resume"):
+        checkpoint = read_checkpoint(Path(out, "last.pt"), "log")
+        flags = checkpoint["config"] | flags
+        data = data or [checkpoint["data"]]
+
+    flags |= dict(data=data[0] if data else Config.data, out=out)
+    text = read_text(flags["data"], flags.get("encoding", "utf-8"))
+    return text, configure(text, **flags)
+
+
+def run_train(**flags: Any) -> None:
+    text, config = read_inputs(**flags)
+    tokenizer = load(Path(config.out, "last.pt"))[1] if config.resume else Tokenizer(text)
     model = GPT(config, len(tokenizer.vocabulary))
     log = train(model, tokenizer, text)
     print_status(generate(model, tokenizer, [""], Sampling(200))[0])
-    print_status(f"Best val_loss {min(e['val_loss'] for e in log):.4f}. Next: sample --checkpoint {out}")
+    print_status(f"Best val_loss {min(e['val_loss'] for e in log):.4f}. Next: sample --checkpoint {config.out}")
 
 
-def run_sample(checkpoint: str, device: str, prompt: str, load: Any = load, stream: Any = stream, **flags: Any) -> None:
-    count = flags.pop("num_samples")
+def run_sample(checkpoint: str, device: str, **flags: Any) -> None:
+    print_samples(partial(stream, *load(checkpoint, device)), **flags)
+
+
+def print_samples(stream_rows: Callable, prompt: str, num_samples: int, stop: str = "", **flags: Any) -> None:
+    require(1 <= num_samples <= 1024, f"num_samples {num_samples} is outside 1 to 1024")
     seed = flags.pop("seed", random.getrandbits(64))
-    require(1 <= count <= 1024, "--num-samples must be from 1 to 1024")
-    settings = [Sampling(seed=seed + row * 2**64, **flags) for row in range(count)]
+    stop = stop.replace(r"\n", "\n")
+    settings = [Sampling(seed=seed + row * 2**64, stop=stop, **flags) for row in range(num_samples)]
+
+    # The first sample appears as it is generated, and the others at the end.
     hidden = CONTROLS if sys.stdout.isatty() else {}
-    texts = [prompt] * count
-    for output in stream(*load(checkpoint, device), texts, settings):
-        texts = [text + (output.get(row) or "") for row, text in enumerate(texts)]
-        print(texts[0].translate(hidden), end="", flush=True)  # the first sample appears as it is generated
+    texts = [prompt] * num_samples
+    for output in stream_rows([prompt] * num_samples, settings):
+        for row, token in output.items():
+            texts[row] += token or ""
+        print(texts[0].translate(hidden), end="", flush=True)
         texts[0] = ""
     print("\n---\n".join(texts).translate(hidden), flush=True)
 
 
-def add_flags(parser: ArgumentParser, run: Any, defaults: Any, **extra: Any) -> None:
-    comments = dict(re.findall(r"(\w+): .*  # (.*)", inspect.getsource(type(defaults))))
-    for name, value in (extra | vars(defaults)).items():
-        kind = int if value is None else type(value)
-        parsing: Any = {"action": BooleanOptionalAction} if kind is bool else {"type": kind}
-        parser.add_argument(to_flag(name), default=SUPPRESS, help=f"{comments.get(name, '')} [{value}]", **parsing)
-    parser.set_defaults(run=run, **extra)
+def add_flags(parser: ArgumentParser, defaults: Any) -> None:
+    """Add a flag for each field of a Config or a Sampling. A flag that is not given stays out of the result."""
+    for field in fields(defaults):
+        kind, description = get_args(field.type)
+        options: dict = dict(type=int if kind == int | None else kind, default=SUPPRESS)
+        if kind is bool:
+            options = dict(action=BooleanOptionalAction, default=SUPPRESS)
+        if field.name == "data":  # by default, argparse would silently keep only the last of several texts
+            options = dict(action="append", default=[])
+        help_text = f"{description} [{getattr(defaults, field.name)}]"
+        parser.add_argument("--" + field.name.replace("_", "-"), help=help_text, **options)
 
 
-def build_parser() -> tuple:  # with its subcommands, which examples/bpe.py extends
+def build_parser() -> tuple:
+    """Return the parser, and its subcommands."""
     parser = ArgumentParser()
     commands = parser.add_subparsers(required=True)
-    add_flags(commands.add_parser("train", help="train a model"), run_train, configure("a" * 10**6))
-    extra = dict(checkpoint="out/best.pt", prompt="", num_samples=1, device="auto")
-    add_flags(commands.add_parser("sample", help="continue a prompt"), run_sample, Sampling(), **extra)
+
+    command = commands.add_parser("train", help="train a model", epilog="The defaults suit a million characters.")
+    command.set_defaults(run=run_train)
+    add_flags(command, configure("a" * 10**6))
+
+    command = commands.add_parser("sample", help="continue a prompt")
+    command.set_defaults(run=run_sample)
+    command.add_argument("--checkpoint", default="out/best.pt", help="a file, or a run's directory [%(default)s]")
+    command.add_argument("--prompt", default="", help="the text to continue")
+    command.add_argument("--num-samples", type=int, default=1, help="how many continuations to generate [1]")
+    command.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps [auto]")
+    add_flags(command, Sampling())
     return parser, commands
 
 
 def run_command(parser: ArgumentParser) -> None:
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    flags = vars(parser.parse_args())
+    """Call the parsed command's `run` with its flags, and turn the errors that a user can mend into one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # in a notebook, it is not
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
-        require(sum(x.startswith("--da") for x in sys.argv) < 2, "give one --data, or see examples/prepare.py")
+        flags = vars(parser.parse_args())
         flags.pop("run")(**flags)
     except BrokenPipeError:  # the reader of stdout has exited, as `| head` does
         os._exit(1)
@@ -681,10 +1029,12 @@ def run_command(parser: ArgumentParser) -> None:
     except (OSError, ValueError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     except (RuntimeError, MemoryError) as error:
-        if OUT_OF_MEMORY.search(repr(error)):
+        # The CPU's allocator has no exception class of its own.
+        if re.search("MemoryError|(out of|allocate|enough) memory", repr(error)):
             sys.exit("error: out of memory: lower --batch-size or --n-embd")
         raise
 
 
-if __name__ == "__main__":
+# Pasted into a notebook's cell, this code has no __file__, and only defines its names.
+if __name__ == "__main__" and "__file__" in globals():
     run_command(build_parser()[0])

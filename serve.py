@@ -23,13 +23,20 @@ import gpt
 MAX_BODY_BYTES = 100_000
 CHECKPOINT = os.getenv("GPT_CHECKPOINT", "out/best.pt")
 LOOPBACK = re.compile(r"(?i)(localhost|(::ffff:)?127(\.\d+){3}|\[::1\])(:\d+)?|::1")
+
+# The first option limits a chunked body. The second gives the /docs page a field for the key.
 ROUTE_OPTIONS: dict = dict(max_body_size=MAX_BODY_BYTES, dependencies=[Depends(HTTPBearer(auto_error=False))])
-EXECUTOR = ThreadPoolExecutor(1)  # all model work queues for this one thread, so batches take turns by the token
+
+# All model work queues for this one thread, so batches take turns by the token and the event loop stays free.
+EXECUTOR = ThreadPoolExecutor(1)
 
 
-def load_source(checkpoint: str, load: Callable = gpt.load, stream: Callable = gpt.stream) -> Callable:
+# ==== Generating: from requests to batches, and from tokens back to requests ==========================================
+
+
+def load_source(checkpoint: str) -> Callable:
     """A source maps (prompts, settings) to an iterator of {row: the text of one token, or None to end that row}."""
-    return partial(stream, *EXECUTOR.submit(load, checkpoint, "auto").result())
+    return partial(gpt.stream, *EXECUTOR.submit(gpt.load, checkpoint, "auto").result())
 
 
 class GenerateRequest(BaseModel, extra="forbid", strict=True, allow_inf_nan=False):
@@ -41,6 +48,7 @@ class GenerateRequest(BaseModel, extra="forbid", strict=True, allow_inf_nan=Fals
     top_k: int | None = Field(gpt.Sampling.top_k, ge=0)
     top_p: float = Field(gpt.Sampling.top_p, ge=0, le=1)
     seed: int | None = None
+    stop: str = ""
 
 
 class Job:
@@ -49,14 +57,23 @@ class Job:
     def __init__(self, prompt: str, sampling: gpt.Sampling, request: Request) -> None:
         self.prompt = prompt
         self.sampling = sampling
+        self.tokens: list[str] = []
         self.remaining_tokens = sampling.max_new_tokens
         self.token_queue: asyncio.Queue = asyncio.Queue()
-        self.disconnect_task = asyncio.ensure_future(request.receive())  # after the body, only a disconnect can come
+
+        # The body has been read, so the only message that can still come is the client's disconnect.
+        self.disconnect_task = asyncio.ensure_future(request.receive())
         self.disconnect_task.add_done_callback(lambda _: self.put(None))
 
     def put(self, token: str | HTTPException | None) -> None:
+        if not self.remaining_tokens:
+            return
         self.token_queue.put_nowait(token)
-        self.remaining_tokens = max(0, self.remaining_tokens - 1) if isinstance(token, str) else 0
+        self.remaining_tokens -= 1
+        if isinstance(token, str):
+            self.tokens.append(token)
+        if not isinstance(token, str) or self.sampling.is_finished(self.tokens):
+            self.remaining_tokens = 0
 
     async def read(self) -> AsyncIterator[str]:
         while self.remaining_tokens or self.token_queue.qsize():
@@ -75,17 +92,22 @@ class Batcher:
         self.next_batch: list = []
         self.tasks: list = []  # the event loop holds only weak references to them
 
-    async def submit(self, prompt: str, body: GenerateRequest, request: Request) -> Job:
-        try:  # generating no tokens checks the prompt, so that a bad one cannot fail a whole batch
+    async def submit(self, prompt: str, body: GenerateRequest, request: Request, stop: str = "") -> Job:
+        # Generating no tokens checks the prompt, so that a bad one cannot fail a whole batch.
+        try:
             await asyncio.wrap_future(EXECUTOR.submit(lambda: [*self.source([prompt], [gpt.Sampling(0)])]))
-            sampling = gpt.Sampling(body.max_new_tokens, body.temperature, body.top_k or 0, body.top_p, body.seed)
+            sampling = gpt.Sampling(body.max_new_tokens, body.temperature, body.top_k or 0, body.top_p, body.seed, stop)
         except ValueError as error:
             raise HTTPException(422, str(error)) from None
+
         self.jobs = [job for job in self.jobs if job.remaining_tokens]
         if len(self.jobs) >= 64:
             raise HTTPException(429, "64 requests in progress")
+
+        # The first job of a batch starts the task that will run it.
         if not self.next_batch:
-            self.tasks = [task for task in self.tasks if not task.done()] + [asyncio.create_task(self.run_batch())]
+            self.tasks = [task for task in self.tasks if not task.done()]
+            self.tasks.append(asyncio.create_task(self.run_batch()))
         job = Job(prompt, sampling, request)
         self.jobs.append(job)
         self.next_batch.append(job)
@@ -97,10 +119,12 @@ class Batcher:
             await asyncio.sleep(0.01)
         await asyncio.sleep(0.01)
         batch, self.next_batch = self.next_batch, []
+
         try:
             outputs = self.source([job.prompt for job in batch], [job.sampling for job in batch])
             while any(job.remaining_tokens for job in batch):
-                for row, token in (await asyncio.wrap_future(EXECUTOR.submit(next, outputs))).items():
+                output = await asyncio.wrap_future(EXECUTOR.submit(next, outputs))
+                for row, token in output.items():
                     batch[row].put(token)
         except Exception:
             logging.exception("the model failed")
@@ -108,30 +132,51 @@ class Batcher:
                 job.put(HTTPException(503, "the model failed"))
 
 
-def find_error(request: Request, key: str) -> HTTPException | None:
+# ==== HTTP: who may ask, and the routes ===============================================================================
+
+
+def check_loopback(request: Request) -> None:
+    """Host counts, since a web page can point its own name at 127.0.0.1, and so does each client that a proxy names."""
     headers = request.headers
-    # Host counts, since a web page can point its own name at 127.0.0.1, and so does every client that a proxy names.
     addresses = [request.client.host if request.client else "", headers.get("host", ""), *headers.getlist("x-real-ip")]
     addresses += re.findall(r"[^, ]+", ",".join(headers.getlist("x-forwarded-for")))
     addresses += re.findall(r'(?i)for="?([^";,]*)', ",".join(headers.getlist("forwarded")))
-    if not key and not all(map(LOOPBACK.fullmatch, addresses)):
-        return HTTPException(403, "set GPT_API_KEY to serve other hosts")
-    scheme, _, token = headers.get("authorization", "").encode("latin-1").partition(b" ")
+    if not all(map(LOOPBACK.fullmatch, addresses)):
+        raise HTTPException(403, "set GPT_API_KEY to serve other hosts")
+
+
+def check_key(request: Request) -> None:
+    """With GPT_API_KEY set, all but three public paths need it. Without one, only this machine is served."""
+    key = os.getenv("GPT_API_KEY")
+    if not key:
+        return check_loopback(request)
+
+    scheme, _, token = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
     has_key = scheme.lower() == b"bearer" and secrets.compare_digest(token, key.encode())
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
-    if key and not has_key and path not in ("/health", "/docs", "/openapi.json"):
-        return HTTPException(401, "wrong key", {"WWW-Authenticate": "Bearer"})
-    return HTTPException(413) if int(headers.get("content-length", 0)) > MAX_BODY_BYTES else None  # as JSON
+    if not has_key and path not in ("/health", "/docs", "/openapi.json"):
+        raise HTTPException(401, "wrong key", {"WWW-Authenticate": "Bearer"})
+
+
+def check_size(request: Request) -> None:
+    """Starlette would refuse this too, but in plain text."""
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise HTTPException(413)
 
 
 def create_app(source: Callable, handle_error: Callable = http_exception_handler) -> FastAPI:
     app = FastAPI(title="gpt.py", responses={"default": {"model": create_model("Error", detail=str)}})
     app.state.batcher = Batcher(source)
 
+    # As middleware, the checks run before any body is read.
     async def check_request(inner: Callable, scope: dict, receive: Callable, send: Callable) -> None:
-        error = scope["type"] == "http" and find_error(Request(scope), os.getenv("GPT_API_KEY", ""))
-        responder = await handle_error(Request(scope), error) if error else inner
-        await responder(scope, receive, send)
+        try:
+            if scope["type"] == "http":
+                check_key(Request(scope))
+                check_size(Request(scope))
+        except HTTPException as error:
+            inner = await handle_error(Request(scope), error)
+        await inner(scope, receive, send)
 
     app.add_middleware(lambda inner: partial(check_request, inner))
     app.add_exception_handler(HTTPException, handle_error)
@@ -147,13 +192,17 @@ def create_app(source: Callable, handle_error: Callable = http_exception_handler
 
     @app.post("/generate", **ROUTE_OPTIONS)
     async def generate(body: GenerateRequest, request: Request) -> dict[str, str]:
-        job = await app.state.batcher.submit(body.prompt, body, request)
+        job = await app.state.batcher.submit(body.prompt, body, request, body.stop)
         return {"text": body.prompt + "".join([token async for token in job.read()])}
 
     return app
 
 
-def __getattr__(name: str) -> FastAPI:  # `uvicorn serve:app` loads a model; `import serve` does not
+# ==== Command line ====================================================================================================
+
+
+def __getattr__(name: str) -> FastAPI:
+    """`uvicorn serve:app` loads a model, and `import serve` does not."""
     if name != "app":
         raise AttributeError(name)
     try:

@@ -29,6 +29,8 @@ from pathlib import Path
 from unittest.mock import DEFAULT, MagicMock, patch
 
 import httpx2
+import nbclient
+import nbformat
 import numpy as np
 import openai
 import pytest
@@ -63,7 +65,7 @@ TOKENIZER = gpt.Tokenizer(ENGLISH)
 V = len(TOKENIZER.vocabulary)
 CPU = torch.device("cpu")
 TINY = dict(n_layer=2, n_head=2, n_embd=16, block_size=8, batch_size=8, steps=4, eval_every=2)
-TINY_FLAGS = [f"{gpt.to_flag(name)}={value}" for name, value in TINY.items()] + ["--device=cpu"]
+TINY_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()] + ["--device=cpu"]
 both_presets = pytest.mark.parametrize("preset", ["textbook", "fast"])
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
@@ -83,7 +85,7 @@ def working_directory(tmp_path, monkeypatch):
 
 def build_model(preset="fast", text=ENGLISH, **flags):
     flags = TINY | dict(device="cpu", precision="fp32", dropout=0.0) | flags
-    torch.manual_seed(0)
+    torch.manual_seed(0)  # for randomize_weights
     return gpt.GPT(gpt.configure(text, preset, **flags), len(set(text)))
 
 
@@ -121,6 +123,10 @@ def run_main(main, *arguments, terminal=False):
     return error, stdout.read(), stderr.getvalue()
 
 
+def get_parameter_name(flag):
+    return flag.removeprefix("--").removeprefix("no-").split("=")[0].replace("-", "_")
+
+
 def run_train(*flags):
     """Run `gpt.py train` at a tiny size. Return its error message, or None."""
     return run_main(run_gpt, "train", *TINY_FLAGS, *flags)[0]
@@ -142,7 +148,7 @@ def get_environment(**variables):
 
 
 def load_weights(path="out/last.pt"):
-    return gpt.read_checkpoint(Path(path))[0].state_dict()
+    return gpt.read_checkpoint(path)["weights"]
 
 
 def read_log(directory="out"):
@@ -254,8 +260,15 @@ def test_a_bad_setting_is_refused_by_name_and_changes_no_file(flags):
     run_train()
     before = snapshot_files()
     for destination in ("--overwrite", "--out=new"):
-        assert flags.split("=")[0] in run_train(destination, *flags.split())
+        assert get_parameter_name(flags) in run_train(destination, *flags.split())
     assert snapshot_files() == before
+
+
+@pytest.mark.parametrize("setting", [dict(n_layer=2.9), dict(rotary="false"), dict(lr="0.1"), dict(out=None)], ids=str)
+def test_a_value_of_the_wrong_type_is_refused_and_never_converted(setting):
+    [(name, value)] = setting.items()
+    with pytest.raises(ValueError, match=f"{name} {value!r} is not"):
+        gpt.Config(**setting)
 
 
 # ==== Tokenizer =======================================================================================================
@@ -493,6 +506,16 @@ def test_the_model_accepts_the_tokenizers_output():
     assert torch.equal(model(ids), model(ids.long()))
 
 
+def test_the_seed_alone_decides_the_weights():
+    results = []
+    for global_seed, seed in [(1, 5), (2, 5), (1, 6)]:
+        torch.manual_seed(global_seed)
+        model = gpt.GPT(gpt.configure(ENGLISH, **TINY, seed=seed, dropout=0.1, out="", device="cpu"), V)
+        gpt.train(model, TOKENIZER, ENGLISH)
+        results.append(torch.nn.utils.parameters_to_vector(model.parameters()))
+    assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])
+
+
 @both_presets
 def test_more_tokens_than_the_model_can_take_are_refused(preset):
     model = build_model(preset)
@@ -565,6 +588,18 @@ def test_finished_rows_leave_the_batch():
     assert batch_sizes == [4, 2, 1, 1, 1]
 
 
+def test_a_row_ends_and_leaves_the_batch_once_it_has_generated_its_stop_string():
+    model = randomize_weights(build_model())
+    sampling = gpt.Sampling(30, temperature=9, seed=1)
+    [text] = gpt.generate(model, TOKENIZER, ["Rom"], sampling)
+    stops = [text[4:7], "om" + text[:2], ""]  # the prompt's own characters do not count
+    batch_sizes = []
+    model.register_forward_pre_hook(lambda _, inputs: batch_sizes.append(len(inputs[0])))
+    outputs = gpt.stream(model, TOKENIZER, ["Rom"] * 3, [replace(sampling, stop=stop) for stop in stops])
+    assert join_rows(outputs, 3) == [text[:7], text, text]
+    assert batch_sizes == [3] * 7 + [2] * 23
+
+
 @pytest.mark.parametrize(
     "flags, weights",  # computed by hand from the probabilities 0.1, 0.4, 0.2 and 0.3
     [
@@ -582,9 +617,10 @@ def test_finished_rows_leave_the_batch():
     ],
 )
 def test_sampled_frequencies_match_the_probabilities(flags, weights):
-    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(1000, 4)
-    uniforms = [(index + 0.5) / 1000 for index in range(1000)]
-    ids = gpt.sample_tokens(logits, [gpt.Sampling(**flags)] * 1000, uniforms)
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
+    rng = random.Random()
+    rng.random = ((index + 0.5) / 1000 for index in range(1000)).__next__  # evenly spaced, so the counts are exact
+    ids = [gpt.sample_token(logits, gpt.Sampling(**flags), rng) for _ in range(1000)]
     for index, weight in enumerate(weights):
         assert ids.count(index) == pytest.approx(1000 * weight / sum(weights), abs=1 if weight else 0)
 
@@ -633,7 +669,7 @@ def test_a_model_with_nan_logits_raises():
 )
 def test_a_bad_sampling_setting_is_refused_by_name(checkpoint, flag):
     error, stdout, _ = run_main(run_gpt, "sample", "--checkpoint", checkpoint, flag)
-    assert flag.split("=")[0] in error and stdout == ""
+    assert get_parameter_name(flag) in error and stdout == ""
 
 
 # ==== Checkpoints =====================================================================================================
@@ -647,7 +683,7 @@ def test_a_checkpoint_round_trips(preset):
 
 
 def test_a_compiled_model_with_numpy_settings_saves_a_checkpoint_that_loads():
-    model = build_model(lr=np.float64(0.5), steps=np.int64(3), relu=np.True_, out=Path("out"))
+    model = build_model(lr=np.float64(0.5), steps=np.int64(3), seed=np.int64(2), out=Path("out"))
     gpt.save("model.pt", torch.compile(model), TOKENIZER)
     assert_close(load_weights("model.pt"), model.state_dict(), 0)
     assert gpt.load("model.pt")[0].config.lr == 0.5
@@ -687,7 +723,7 @@ def test_a_released_checkpoint_still_gives_its_seeded_text():
 
 def test_a_released_subword_checkpoint_still_gives_its_ids_logits_and_seeded_text():
     path = ROOT / "docs" / "format-2-subwords.pt"
-    model, tokenizer = gpt.load(path, tokenizer_class=bpe.BPETokenizer)
+    model, tokenizer = bpe.load(path)
     assert tokenizer.encode("abca किताब का।\n").tolist() == [13, 12, 10, 7, 9, 8, 12, 15]
     assert_close(model(tokenizer.encode("abca")[None])[0, -1, :4], torch.tensor([0.3182, 0.27077, 0.32298, 0.30501]))
     stdout = run_main(bpe.main, "sample", "--checkpoint", path, "--prompt=abca a", "--max-new-tokens=12", "--seed=5")[1]
@@ -712,7 +748,7 @@ def test_no_flipped_bit_loads_wrong_weights():
         try:
             assert_close(load_weights("model.pt"), expected, 0)  # a bit in the padding is harmless
         except ValueError as error:
-            refused_count += "model.pt is damaged" in str(error)
+            refused_count += "cannot read model.pt" in str(error)
     assert refused_count > 100
 
 
@@ -738,16 +774,42 @@ def test_a_bad_checkpoint_gets_one_line_that_names_it(checkpoint, fault):
         torch.save(objects[fault], "bad.pt")
     with patch("gpt.Block", wraps=gpt.Block) as block:
         error = run_main(run_gpt, "sample", "--checkpoint=bad.pt")[0]
-    assert re.fullmatch(f"error: bad.pt .*{'newer' if fault == 'newer' else 'damaged.*other checkpoint'}.*", error)
+    causes = dict(flipped="checksum", foreign="format", code="more than data", oversized="n_layer", newer="newer")
+    assert re.fullmatch(f"error: cannot read bad.pt: .*{causes.get(fault, 'not a zip')}.*another checkpoint", error)
     assert not Path("code-ran").exists() and not block.called
 
 
 @pytest.mark.parametrize(
     "allocate", [lambda *_, **__: torch.empty(2**60, dtype=torch.uint8), lambda *_, **__: bytes(2**60)]
 )
-def test_running_out_of_memory_while_loading_is_not_reported_as_damage(checkpoint, allocate):
+def test_running_out_of_memory_while_loading_is_named_as_the_cause(checkpoint, allocate):
     with patch("torch.load", allocate):
-        assert "out of memory" in run_main(run_gpt, "sample", "--checkpoint", checkpoint)[0]
+        assert "memory" in run_main(run_gpt, "sample", "--checkpoint", checkpoint)[0].lower()
+
+
+def build_changed_model(**flags):
+    model = build_model(**flags)
+    model.blocks[0].mlp = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Linear(16, 16, bias=False))
+    model.initialize_weights()
+    return model
+
+
+def test_a_model_with_a_changed_layer_resumes_and_load_names_that_layer():
+    expected = build_changed_model(out="")
+    gpt.train(expected, TOKENIZER, ENGLISH)
+    with patch("os.fsync", side_effect=[None, None, OSError]), pytest.raises(OSError):
+        gpt.train(build_changed_model(), TOKENIZER, ENGLISH)
+    gpt.train(build_changed_model(resume=True), TOKENIZER, ENGLISH)
+    assert_close(load_weights(), expected.state_dict(), 0)
+    with pytest.raises(ValueError, match=r"(?s)other layers.*blocks.0.mlp.0.weight.*blocks.0.mlp.1.weight"):
+        gpt.load("out")
+
+
+def test_the_guide_shows_how_to_load_a_changed_model():
+    page = (ROOT / "docs" / "guide.md").read_text("utf-8").partition("## Change a layer")[2]
+    variables = {}
+    exec("\n".join(re.findall("```python\n(.*?)```", page, re.S)).replace("steps=100", "steps=2"), variables)
+    assert_close(variables["model"].state_dict(), load_weights("out-changed"), 0)
 
 
 # ==== Training ========================================================================================================
@@ -781,8 +843,8 @@ def test_each_log_entry_describes_only_the_steps_since_the_last():
     batches = [gpt.get_batches(train_ids, step, model.config).flatten(0, 1) for step in range(1, 6)]
     expected = [gpt.compute_loss(model, torch.cat(batches[start : start + 2])).item() for start in (0, 2, 4)]
     with (
-        patch("gpt.get_batches", wraps=gpt.get_batches) as get_batches,
-        patch("gpt.time", lambda: 4.0 * get_batches.call_count),  # a clock on which each step takes 4 seconds
+        patch("gpt.get_learning_rate", wraps=gpt.get_learning_rate) as get_learning_rate,
+        patch("gpt.time", lambda: 4.0 * get_learning_rate.call_count),  # a clock on which each step takes 4 seconds
     ):
         log = gpt.train(model, TOKENIZER, ENGLISH)
     assert [entry["train_loss"] for entry in log] == pytest.approx(expected)
@@ -835,26 +897,33 @@ def test_the_optimizer_equals_torchs(muon, tolerance):
     assert_close(model.state_dict(), reference.state_dict(), tolerance)
 
 
-def take_step(trainer, step=1):
-    return trainer.step(step, gpt.get_batches(TOKENIZER.encode(ENGLISH), step, trainer.config))
-
-
 def test_accumulated_gradients_equal_those_of_one_large_batch():
     results = []
     for flags in (dict(batch_size=12), dict(batch_size=3, grad_accum=4)):
-        model = randomize_weights(build_model(**flags))
+        model = randomize_weights(build_model(**flags, steps=2, lr=0, out=""))
         model.norm.weight.data *= 3  # a gradient large enough to be clipped
-        loss, grad_norm = take_step(gpt.Trainer(model, CPU), 2)
-        results.append([loss, grad_norm, *(parameter.grad for parameter in model.parameters())])
+        [entry] = gpt.train(model, TOKENIZER, ENGLISH)
+        results.append([entry["train_loss"], entry["grad_norm"], *(parameter.grad for parameter in model.parameters())])
     assert_close(*results)
-    assert grad_norm > 1 and torch.nn.utils.get_total_norm(results[0][2:]) == pytest.approx(1, abs=1e-4)
+    assert entry["grad_norm"] > 1 and torch.nn.utils.get_total_norm(results[0][2:]) == pytest.approx(1, abs=1e-4)
 
 
 @both_presets
 def test_a_tiny_model_overfits_one_batch(preset):
-    trainer = gpt.Trainer(build_model(preset, n_embd=32, batch_size=2, steps=150, lr=0.01, weight_decay=0), CPU)
-    losses = [trainer.step(step, make_ids(1, 2, 9))[0] for step in range(1, 151)]
-    assert losses[0] > 3 and losses[-1] < 0.05
+    model = build_model(preset, n_embd=32, batch_size=2, steps=150, eval_every=150, lr=0.01, weight_decay=0)
+    assert gpt.compute_loss(model, make_ids(2, 9)) > 3
+    with patch("gpt.get_batches", lambda *_: make_ids(1, 2, 9)):
+        gpt.train(model, TOKENIZER, ENGLISH)
+    assert gpt.compute_loss(model, make_ids(2, 9)) < 0.05
+
+
+def test_an_unused_parameter_changes_nothing():
+    model = build_model()
+    model.unused = torch.nn.Parameter(torch.ones(16))
+    expected = build_model(out="")
+    gpt.train(model, TOKENIZER, ENGLISH)
+    gpt.train(expected, TOKENIZER, ENGLISH)
+    assert_close(model.state_dict(), expected.state_dict() | {"unused": torch.ones(16)}, 1e-6)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -889,12 +958,14 @@ def test_each_precision_is_in_effect_during_training_only(precision, dtype, matm
     [("cpu", True, "bf16"), ("cpu", False, "fp32"), ("cuda", True, "bf16"), ("cuda", False, "fp16")]
     + [("mps", True, "fp32")],
 )
-def test_auto_precision_takes_what_the_hardware_does_natively(device, native, expected):
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_auto_precision_takes_what_the_hardware_does_natively(device, native, expected, capsys):
     with (
         patch("torch.cpu.get_capabilities", lambda: {"avx512_bf16": native}),
         patch("torch.cuda.is_bf16_supported", lambda including_emulation=True: native or including_emulation),
     ):
-        assert gpt.get_precision("auto", torch.device(device)) == expected
+        gpt.set_up_precision("auto", torch.device(device))
+    assert capsys.readouterr().err == f"training on {device} in {expected}\n"
 
 
 @pytest.mark.parametrize(
@@ -930,68 +1001,23 @@ def test_an_fp16_overflow_skips_the_whole_step_and_is_no_error():
     assert torch.load("out/last.pt")["scaler"]["scale"] == 2.0**39 and log[0]["grad_norm"] == -1
 
 
-def test_training_a_loaded_model_needs_an_output_directory(checkpoint):
+def test_with_an_empty_out_training_stays_in_memory(checkpoint, capsys):
     before = snapshot_files()
-    with pytest.raises(ValueError, match="config.out"):
-        gpt.train(*gpt.load(checkpoint), ENGLISH)
-    assert snapshot_files() == before
+    model, tokenizer = gpt.load(checkpoint)
+    log = gpt.train(model, tokenizer, ENGLISH)
+    assert log[-1]["val_loss"] < gpt.evaluate(gpt.load(checkpoint)[0], tokenizer.encode(ENGLISH[5400:]))
+    assert snapshot_files() == before and "saved" not in capsys.readouterr().err
+    assert "--out" in run_train("--out=")  # on the command line, the run would be lost
 
 
 # ==== The CUDA graph ==================================================================================================
-def build_meta_trainer(model):
-    """A meta tensor has a shape but no values, so any attempt to read one on the host raises."""
-    trainer = gpt.Trainer(model, CPU)
-    model.to("meta")
-    trainer.batches = trainer.batches.to("meta")
-    trainer.loss = trainer.loss.to("meta")
-    return trainer
-
-
-@both_presets
-def test_the_captured_function_reads_no_value_on_the_host(preset):
-    model = build_model(preset, dropout=0.2, grad_accum=2)
-    build_meta_trainer(model).compute_gradients()
-    assert all(parameter.grad.is_meta for parameter in model.parameters())
-
-
-def test_a_mixture_of_experts_reads_values_on_the_host_and_so_turns_the_graph_off():
-    model = build_model()
-    moe.add_experts(model, 4, 2)
-    assert not model.config.cuda_graph
-    with pytest.raises(RuntimeError, match="nonzero"):
-        build_meta_trainer(model).compute_gradients()
-
-
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_the_graphs_inputs_and_gradients_never_move(precision):
-    run_train("--precision", precision, "--grad-accum=2")
-    trainer = gpt.Trainer(build_model(precision=precision, grad_accum=2, out="out", steps=8), CPU)
-    trainer.compute_gradients()
-    trainer.backprop = lambda: None  # like a replay, this allocates nothing
-
-    def get_addresses():
-        parameters = list(trainer.model.parameters())
-        scale = getattr(trainer.scaler, "_scale", None)
-        tensors = [trainer.batches, trainer.loss, scale, *parameters, *(p.grad for p in parameters)]
-        return [(tensor, tensor.data_ptr()) for tensor in tensors if tensor is not None]  # holding it prevents reuse
-
-    before = get_addresses()
-    gpt.restore_run(trainer, torch.load("out/last.pt")["checksum"])
-    loss, _ = take_step(trainer, 5)
-    trainer.validate(make_ids(20), make_ids(20))
-    gpt.save_run(trainer, TOKENIZER, 0, read_log())
-    assert [address for _, address in get_addresses()] == [address for _, address in before]
-    assert loss.data_ptr() != trainer.loss.data_ptr()
-    trainer.compute_gradients()
-    assert [address for _, address in get_addresses()[:2]] == [address for _, address in before[:2]]
-
-
 class OperationRecorder(TorchDispatchMode):
     """A CUDA graph for the CPU: it records operations and their tensors, and replays them without running Python."""
 
     def __init__(self):
         super().__init__()
         self.operations = []
+        self.replay_count = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         outputs = operation(*args, **kwargs or {})
@@ -1000,6 +1026,7 @@ class OperationRecorder(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
+        self.replay_count += 1
         for operation, args, kwargs, outputs in self.operations:
             results = operation(*args, **kwargs)
             pairs = zip(outputs, results, strict=True) if isinstance(outputs, tuple | list) else [(outputs, results)]
@@ -1008,22 +1035,53 @@ class OperationRecorder(TorchDispatchMode):
                     output.data.copy_(result)
 
 
-def mock_cuda(capture):
-    return MagicMock(CUDAGraph=OperationRecorder, graph=capture)
+@contextlib.contextmanager
+def mock_cuda(capture=lambda graph, stream: graph):
+    """Make `train` take its CUDA path on the CPU. Yield the recorder that stands for its graph."""
+    graph = OperationRecorder()
+    cuda = MagicMock(CUDAGraph=lambda: graph, graph=capture, memory_allocated=int, max_memory_allocated=int)
+    with patch("gpt.cuda", cuda), patch.object(torch.Tensor, "is_cuda", True):
+        yield graph
+
+
+def find_host_reads(model):
+    """Return the captured operations that would make Python wait for a value from the GPU."""
+    with mock_cuda() as graph, pytest.raises(InterruptedError):
+        graph.replay = MagicMock(side_effect=InterruptedError)
+        gpt.train(model, TOKENIZER, ENGLISH)
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return {str(operation) for operation, *_ in graph.operations if tags & set(operation.tags)}
+
+
+@both_presets
+def test_the_captured_function_reads_no_value_on_the_host(preset):
+    assert find_host_reads(build_model(preset, dropout=0.2, grad_accum=2)) == set()
+
+
+def test_a_mixture_of_experts_reads_values_on_the_host_and_so_turns_the_graph_off():
+    model = build_model()
+    moe.add_experts(model, 4, 2)
+    assert not model.config.cuda_graph
+    model.config = replace(model.config, cuda_graph=True)
+    assert "aten.nonzero.default" in find_host_reads(model)
+
+
+def get_losses(log):
+    return [[entry["train_loss"], entry["val_loss"], entry["grad_norm"]] for entry in log]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_replaying_the_recorded_operations_equals_eager_training(precision):
-    results = []
-    for use_graph in (False, True):
-        model = build_model(precision=precision, dropout=0.2, grad_accum=2)
-        trainer = gpt.Trainer(model, CPU)
-        if use_graph:
-            with patch("gpt.cuda", mock_cuda(lambda graph, stream: graph)):
-                trainer.capture_graph()
-            model.forward = None  # from here on, only the recording can run
-        results.append([[take_step(trainer, step) for step in range(1, 5)], model.state_dict()])
-    assert_close(*results, 0)
+def test_replaying_the_recorded_operations_equals_eager_training_also_after_resuming(precision):
+    """A replay reads and writes the recorded tensors, so this fails if train ever replaces one of them."""
+    flags = dict(precision=precision, dropout=0.2, grad_accum=2, steps=6)
+    expected = build_model(**flags, out="")
+    expected_log = gpt.train(expected, TOKENIZER, ENGLISH)
+    with mock_cuda(), patch("os.fsync", side_effect=[None, None, OSError]), pytest.raises(OSError):
+        gpt.train(build_model(**flags), TOKENIZER, ENGLISH)
+    with mock_cuda() as graph:
+        log = gpt.train(build_model(**flags, resume=True), TOKENIZER, ENGLISH)
+    assert graph.replay_count == 4 and get_losses(log) == get_losses(expected_log)
+    assert_close(load_weights(), expected.state_dict(), 0)
 
 
 def test_a_failed_capture_says_so_in_one_line_and_training_continues_eagerly(capsys):
@@ -1032,11 +1090,10 @@ def test_a_failed_capture_says_so_in_one_line_and_training_continues_eagerly(cap
         yield
         raise RuntimeError("operation not permitted\nwhen stream is capturing")
 
-    trainer = gpt.Trainer(build_model(), CPU)
-    with patch("gpt.cuda", mock_cuda(fail_capture)):
-        trainer.capture_graph()
-    assert re.fullmatch("no CUDA graph: .*not permitted.*\n", capsys.readouterr().err)
-    assert_close(take_step(trainer), take_step(gpt.Trainer(build_model(), CPU)), 0)
+    with mock_cuda(fail_capture):
+        log = gpt.train(build_model(), TOKENIZER, ENGLISH)
+    assert re.search("\nno CUDA graph: .*not permitted.*capturing.*\nstep 2", capsys.readouterr().err)
+    assert get_losses(log) == get_losses(gpt.train(build_model(out=""), TOKENIZER, ENGLISH))
 
 
 @needs_cuda
@@ -1078,7 +1135,7 @@ def test_a_run_of_three_steps_writes_its_files_even_in_a_chinese_directory():
 
 
 def test_a_directory_that_cannot_be_written_fails_before_the_first_step():
-    with patch("gpt.Trainer.step", side_effect=AssertionError):
+    with patch("gpt.compute_loss", side_effect=AssertionError):
         assert "input.txt" in run_train("--out=input.txt/run")
         with patch("os.open", side_effect=PermissionError(13, "read-only")):
             assert "read-only" in run_train()
@@ -1089,6 +1146,8 @@ def test_a_new_run_replaces_an_old_one_only_with_overwrite():
     before = snapshot_files()
     for flags in ([], ["--resume", "--overwrite"]):
         assert re.search("--resume.*--overwrite.*--out", run_train(*flags)) and snapshot_files() == before
+    with pytest.raises(FileExistsError, match="resume=True or overwrite=True"):
+        gpt.train(build_model(), TOKENIZER, ENGLISH)
     assert not run_train("--overwrite", "--steps=1") and len(read_log()) == 1
     assert_close(load_weights("out/best.pt"), load_weights(), 0)
 
@@ -1100,7 +1159,7 @@ def test_a_second_run_in_one_directory_is_refused_until_the_first_is_killed(firs
     command = [sys.executable, ROOT / "gpt.py", "train", *TINY_FLAGS, "--steps=1000000", "--eval-every=1000000"]
     with subprocess.Popen([*command, *first_flags], stderr=subprocess.PIPE) as process:
         try:
-            assert b"characters" in process.stderr.readline()
+            assert any(b"epochs" in line for line in process.stderr)
             before = snapshot_files()
             for flags in (first_flags, ["--overwrite"]):
                 assert "another run" in run_train(*flags) and snapshot_files() == before
@@ -1167,7 +1226,7 @@ def test_an_interrupted_run_mentions_resume_only_if_it_has_saved(completed_steps
 
 
 def test_an_interrupted_sample_does_not_mention_resume(checkpoint):
-    with patch("gpt.sample_tokens", side_effect=KeyboardInterrupt):
+    with patch("gpt.sample_token", side_effect=KeyboardInterrupt):
         assert run_main(run_gpt, "sample", "--checkpoint", checkpoint) == ("\nStopped.", "", "")
 
 
@@ -1221,8 +1280,8 @@ def test_with_resume_the_text_may_move_but_the_model_cannot_change():
     assert [entry["step"] for entry in read_log()] == [2, 4, 5, 6]
     before = snapshot_files()
     flags = ["--preset=large", "--n-layer=3", "--n-head=4", "--n-embd=32", "--block-size=4", "--steps=2"]
-    for flag in flags + [gpt.to_flag(f"no_{name}") for name in gpt.OPTIONS]:
-        assert flag.split("=")[0].replace("no-", "") in run_resume(flag) and snapshot_files() == before
+    for flag in flags + ["--no-rotary", "--no-qk-norm", "--no-token-shift", "--no-relu", "--no-muon"]:
+        assert get_parameter_name(flag) in run_resume(flag) and snapshot_files() == before
 
 
 def test_resuming_is_refused_with_nothing_saved_or_after_the_text_changed():
@@ -1232,14 +1291,14 @@ def test_resuming_is_refused_with_nothing_saved_or_after_the_text_changed():
         Path("input.txt").write_text(changed, "utf-8")
         assert re.search("text changed.*finetune.py", run_resume())
     shutil.copy("out/best.pt", "out/last.pt")
-    assert "last.pt is damaged" in run_resume()
+    assert "last.pt: ValueError('it has no log" in run_resume()
 
 
 @pytest.mark.parametrize("lr", [1e9, 30])
 def test_a_diverging_run_stops_and_keeps_its_good_checkpoints(lr):
     run_train()
     expected = load_weights()
-    assert re.search("diverged.*--lr", run_resume("--steps=100", "--lr", lr))
+    assert re.search("diverged.*lower lr", run_resume("--steps=100", "--lr", lr))
     assert_close(load_weights(), expected, 0)
     assert not run_resume("--steps=8", "--lr=0.01")
 
@@ -1275,10 +1334,13 @@ def test_two_processes_match_one_that_accumulates_and_make_one_all_reduce_a_step
 
 
 def test_each_process_and_step_has_its_own_dropout_masks(monkeypatch):
-    trainer = gpt.Trainer(randomize_weights(build_model(dropout=0.5, lr=0)), CPU)
-    losses = [trainer.step(step, make_ids(1, 8, 9))[0].item() for step in (1, 1, 2)]
-    monkeypatch.setattr(gpt, "RANK", 1)
-    assert losses[2] != losses[0] == losses[1] != trainer.step(1, make_ids(1, 8, 9))[0].item()
+    losses = []
+    for rank in (0, 0, 1):
+        monkeypatch.setattr(gpt, "RANK", rank)
+        model = randomize_weights(build_model(dropout=0.5, lr=0, steps=2, eval_every=1, out=""))
+        with patch("gpt.get_batches", lambda *_: make_ids(1, 8, 9)):
+            losses.append([entry["train_loss"] for entry in gpt.train(model, TOKENIZER, ENGLISH)])
+    assert losses[0] == losses[1] and len({*losses[0], *losses[2]}) == 4
 
 
 # ==== Command line ====================================================================================================
@@ -1295,8 +1357,8 @@ def test_both_commands_run_from_a_lone_copy_under_any_locale():
 
 
 def test_a_run_starts_by_describing_its_text():
-    stderr = run_main(run_gpt, "train", *TINY_FLAGS, "--steps=27", "--batch-size=50")[2]
-    assert stderr.startswith(f"6,000 characters, from {ENGLISH[:40]!r}; vocabulary {V}\n")
+    stderr = run_main(run_gpt, "train", *TINY_FLAGS, "--steps=27", "--batch-size=50", "--precision=fp32")[2]
+    assert stderr.startswith(f"training on cpu in fp32\n6,000 characters, from {ENGLISH[:40]!r}; vocabulary {V}\n")
     assert " 2.0 epochs" in stderr
 
 
@@ -1314,15 +1376,21 @@ def test_sample_prints_the_prompt_the_continuation_and_a_newline(checkpoint, cou
     assert run_main(run_gpt, "sample", "--device=cpu", *flags) == (None, f"Romeo{text}\n", "")
 
 
+def test_sample_reads_backslash_n_in_stop_as_a_newline(checkpoint):
+    text = generate_text(checkpoint, "", seed=1, temperature=99, top_k=0)
+    flags = ["--checkpoint", checkpoint, "--seed=1", "--temperature=99", "--top-k=0", r"--stop=\n"]
+    assert run_main(run_gpt, "sample", *flags)[1] == text[: text.index("\n")] + "\n\n"
+
+
 @pytest.mark.parametrize("seed", [0, -1])
 def test_several_samples_differ_repeat_with_a_seed_and_share_a_batch(checkpoint, seed):
     flags = ["sample", "--checkpoint", checkpoint, "--prompt=O", "--num-samples=3", "--max-new-tokens=30"]
     flags += ["--temperature=5", f"--seed={seed}"]
-    with patch("gpt.sample_tokens", wraps=gpt.sample_tokens) as sample_tokens:
+    with patch("gpt.get_position_ids", wraps=gpt.get_position_ids) as forward_passes:
         stdout = run_main(run_gpt, *flags)[1]
     samples = stdout.removesuffix("\n").split("\n---\n")
     assert len(set(samples)) == 3 and all(len(sample) == 31 and sample[0] == "O" for sample in samples)
-    assert run_main(run_gpt, *flags)[1] == stdout and sample_tokens.call_count == 30
+    assert run_main(run_gpt, *flags)[1] == stdout and forward_passes.call_count == 30
 
 
 def test_control_characters_reach_a_file_but_not_a_terminal():
@@ -1344,7 +1412,7 @@ def test_sample_streams_and_exits_quietly_when_its_reader_does(checkpoint):
 def test_a_terminal_gets_a_progress_line(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     gpt.train(build_model(), TOKENIZER, ENGLISH)
-    assert re.search(r"\r.*step 3/4, \d+ s left\r", capsys.readouterr().err)
+    assert re.search(r"step 3/4, \d+ s left *\r", capsys.readouterr().err)
 
 
 def test_cuda_without_a_gpu_says_what_to_install():
@@ -1363,7 +1431,40 @@ def test_the_readmes_python_example_runs_beside_a_lone_copy():
 def test_the_reference_names_every_flag():
     page = (ROOT / "docs" / "reference.md").read_text("utf-8")
     names = [field.name for field in (*fields(gpt.Config), *fields(gpt.Sampling))]
-    assert [name for name in names if f"`{gpt.to_flag(name)}" not in page] == []
+    assert [name for name in names if f"`--{name.replace('_', '-')}" not in page] == []
+
+
+# ==== In a notebook ===================================================================================================
+def run_notebook(*sources):
+    """Execute the cells in a real kernel. Return what each printed, and the number of pictures."""
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+    nbclient.execute(notebook, timeout=180)
+    texts = ["".join(output.get("text", "") for output in cell.outputs) for cell in notebook.cells]
+    return texts, sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.outputs)
+
+
+def test_pasting_gpt_into_a_cell_runs_nothing_and_percent_run_trains_with_progress():
+    shutil.copy(ROOT / "gpt.py", ".")
+    source = Path("gpt.py").read_text("utf-8")
+    outputs, _ = run_notebook(
+        source,
+        f"text = read_text('input.txt')\ntrain(GPT(configure(text, **{TINY}), {V}), Tokenizer(text), text)",
+        f"%run gpt.py train {' '.join(TINY_FLAGS)} --out=second",
+        source,
+    )
+    assert outputs[0] == outputs[3] == "" and "step 3/4" in outputs[1] and "step 3/4" in outputs[2]
+    assert_close(load_weights(), load_weights("second/last.pt"), 0)
+
+
+def test_the_tutorial_is_stored_without_outputs_and_runs():
+    shutil.copy(ROOT / "gpt.py", ".")
+    notebook = nbformat.read(ROOT / "examples" / "tutorial.ipynb", 4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert not any(cell.outputs for cell in cells)
+    outputs, picture_count = run_notebook(*(re.sub(r"STEPS = \d+", "STEPS = 8", cell.source) for cell in cells))
+    losses = find_numbers(re.search("val_loss: ReLU.*", outputs[-1])[0])
+    assert picture_count == 2 and len(set(losses)) == 2 and max(losses) < math.log(V)
+    assert f"(1, 20, {V})" in outputs[2] and not Path("out").exists()
 
 
 # ==== serve.py ========================================================================================================
@@ -1453,9 +1554,11 @@ def test_a_null_top_k_turns_it_off(client, checkpoint):
     assert response["text"] == "O" + generate_text(checkpoint, **body, top_k=0, max_new_tokens=100)
 
 
-@pytest.mark.parametrize("setting", [dict(top_p=0.3), dict(top_k=2), dict(temperature=0.1), dict(seed=2)], ids=str)
+@pytest.mark.parametrize(
+    "setting", [dict(top_p=0.3), dict(top_k=2), dict(temperature=0.1), dict(seed=2), dict(stop="e")], ids=str
+)
 def test_each_sampling_setting_of_a_request_takes_effect(client, checkpoint, setting):
-    body = dict(prompt="O", max_new_tokens=50, temperature=5.0, seed=1)
+    body = dict(prompt="O", max_new_tokens=200, temperature=5.0, seed=1)
     text = client.post("/generate", json=body | setting).json()["text"]
     assert text == "O" + generate_text(checkpoint, **body | setting) != "O" + generate_text(checkpoint, **body)
 
@@ -1472,7 +1575,7 @@ BAD_REQUESTS = [
     ('{"prompt": "O", "temperature": NaN}', 422, "finite"),
     ('{"prompt": "O", "top_p": 1e999}', 422, "top_p"),
     ('{"prompt": "O", "temperature": 1' + "0" * 400 + "}", 422, "temperature"),
-    ('{"prompt": "O", "top_k": 1' + "0" * 400 + "}", 422, "top-k"),
+    ('{"prompt": "O", "top_k": 1' + "0" * 400 + "}", 422, "top_k"),
     ('{"prompt": "\\ud800"}', 422, "ud800"),
     ('{"prompt": "O", "\\ud800": 1}', 422, "unicode"),
     ('{"prompt": ', 422, "JSON"),
@@ -1540,7 +1643,7 @@ def test_with_a_key_everything_but_health_and_docs_needs_it(any_app, monkeypatch
 
 
 def test_a_failing_model_gives_an_error_and_never_a_short_text(client):
-    with patch("gpt.sample_tokens", side_effect=[[0], [0], RuntimeError("broken")]):
+    with patch("gpt.sample_token", side_effect=[0, 0, RuntimeError("broken")]):
         assert client.post("/generate", json={"prompt": "O"}).status_code == 503
     assert client.post("/generate", json={"prompt": "O"}).status_code == 200
 
@@ -1685,7 +1788,7 @@ def test_raw_openai_responses_have_every_field(openai_client):
     streaming = dict(body, stream=True, stream_options=dict(include_usage=True, include_obfuscation=None))
     *_, usage, done, _ = openai_client.post("/v1/completions", json=streaming).text.split("\n\n")
     assert json.loads(usage[6:])["usage"] == response["usage"] and done == "data: [DONE]"
-    with patch("gpt.sample_tokens", side_effect=[[0], RuntimeError("broken")]):
+    with patch("gpt.sample_token", side_effect=[0, RuntimeError("broken")]):
         events = openai_client.post("/v1/completions", json=streaming).text
     assert "server_error" in events and "[DONE]" not in events
 
@@ -1739,7 +1842,7 @@ def test_a_subword_run_logs_nats_per_character_resumes_and_samples():
     assert "--subwords" in run_main(bpe.main, "train", "--resume", "--subwords=9")[0]
     assert not run_main(bpe.main, "train", "--resume")[0] and not run_main(bpe.main, *flags, "--out=expected")[0]
     assert_close(load_weights(), load_weights("expected/last.pt"), 0)
-    model, tokenizer = gpt.load("out/last.pt", tokenizer_class=bpe.BPETokenizer)
+    model, tokenizer = bpe.load("out/last.pt")
     val_ids = tokenizer.encode(CORPUS[54_000:60_000])
     assert len(val_ids) < 5500
     assert read_log()[-1]["val_loss"] == pytest.approx(gpt.evaluate(model, val_ids) * len(val_ids) / 6000)
@@ -1809,11 +1912,11 @@ def test_gpt2_encodes_a_long_text_in_chunks_without_changing_it(gpt2_directory):
 
 def test_gpt2_streams_whole_characters_and_ends_at_the_end_of_text_token(gpt2_directory):
     model, tokenizer = gpt2.load_for_sampling(str(gpt2_directory))
-    ids = [[index] for index in tokenizer.encode(f"a 好{gpt2.END_OF_TEXT}b").tolist()]
-    with patch("gpt.sample_tokens", side_effect=ids * 2):
+    ids = tokenizer.encode(f"a 好{gpt2.END_OF_TEXT}b").tolist()
+    with patch("gpt.sample_token", side_effect=ids * 2):
         outputs = list(gpt2.stream_text(model, tokenizer, ["O"], [gpt.Sampling(50)]))
     assert [output[0] for output in outputs] == ["a", " ", "", "", "好", None]
-    with patch("gpt.sample_tokens", side_effect=ids):
+    with patch("gpt.sample_token", side_effect=ids):
         assert run_main(gpt2.main, "sample", "--model", gpt2_directory, "--prompt=O")[:2] == (None, "Oa 好\n")
 
 
@@ -1946,9 +2049,9 @@ def test_finetune_writes_an_ordinary_run_that_starts_from_the_checkpoint(preset)
     assert torch.equal(load_weights("tuned/best.pt")[name], load_weights("out/best.pt")[name])
     assert not run_resume("--out=tuned", "--steps=60", "--lr=0.02", "--eval-every=60", "--weight-decay=0")
     assert read_log("tuned")[-1]["val_loss"] < read_log("tuned")[0]["val_loss"] - 1
-    assert set(generate_text("tuned", "Romeo春", temperature=0)) <= set(CHINESE)
+    assert set(generate_text("tuned", "O春眠不觉晓，处处", temperature=0)) <= set(CHINESE)
     before = snapshot_files()
-    for flag, cause in {"--n-layer=3": "--n-layer", "--out=out": "--checkpoint", "--seed=2": "holds a run"}.items():
+    for flag, cause in {"--n-layer=3": "n_layer", "--out=out": "--checkpoint", "--seed=2": "holds a run"}.items():
         assert cause in run_main(finetune.main, *flags, flag)[0] and snapshot_files() == before
 
 
@@ -2135,7 +2238,7 @@ def test_a_modified_model_samples_from_its_cache_and_gpt_refuses_its_checkpoint(
     modify(model)
     assert_close(compute_cached_logits(randomize_weights(model), make_ids(2, 8)), model(make_ids(2, 8)))
     gpt.save("modified.pt", model, TOKENIZER)
-    assert "foreign" in run_main(run_gpt, "sample", "--checkpoint=modified.pt")[0]
+    assert "other layers" in run_main(run_gpt, "sample", "--checkpoint=modified.pt")[0]
 
 
 @pytest.mark.parametrize(

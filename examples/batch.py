@@ -29,7 +29,7 @@ class BatchProcessor:
         self.sampling = sampling
         self.stops = stops
         self.counts: Counter[str] = Counter()
-        self.settings_hash = hashlib.sha256(repr([sampling, stops]).encode())
+        self.settings_hash = hashlib.sha256(repr([sampling, stops]).replace(", stop=''", "").encode())
         self.settings_hash.update((checkpoint / "best.pt" if checkpoint.is_dir() else checkpoint).read_bytes())
         self.log_path = output_directory / "log.jsonl"
         self.fingerprints = {}  # of the results that earlier runs wrote
@@ -117,8 +117,8 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, default="out/best.pt")
     parser.add_argument("--encoding", default="utf-8", help="of the prompts")
     parser.add_argument("--batch-size", type=int, default=64)
+    gpt.add_flags(parser, gpt.Sampling())
     parser.add_argument("--stop", action="append", default=[], help=r"end before this text; \n is a newline")
-    gpt.add_flags(parser, run_batch, gpt.Sampling())
     gpt.run_command(parser)
 
 

@@ -88,18 +88,18 @@ def benchmark_ablation(options: Options) -> None:
     """Each variant adds its settings to those before it, and gets the steps that fit in ABLATION_SECONDS."""
     text = gpt.read_text(options.data)
     tokenizer = gpt.Tokenizer(text)
-    ids = tokenizer.encode(text)
-    configs = [gpt.configure(text, **flags, device="cpu") for flags in accumulate(ABLATION, operator.or_)]
-    trainers = [gpt.Trainer(gpt.GPT(config, len(tokenizer.vocabulary)), torch.device("cpu")) for config in configs]
+    configs = [gpt.configure(text, **flags, device="cpu", out="") for flags in accumulate(ABLATION, operator.or_)]
+
+    def time_step(config: gpt.Config) -> float:
+        model = gpt.GPT(replace(config, steps=8, eval_every=8), len(tokenizer.vocabulary))
+        return gpt.train(model, tokenizer, text[:2000])[-1]["seconds"] / 8  # a short text makes evaluation negligible
+
     # The variants are timed in turns, so that a machine whose speed drifts slows them all alike.
-    rounds = [
-        [time_call(t.step, step, gpt.get_batches(ids, step, t.config)) for t in trainers] for step in range(1, 21)
-    ]
+    rounds = [[time_step(config) for config in configs] for _ in range(3)]
     for flags, config, step_times in zip(ABLATION, configs, zip(*rounds, strict=True), strict=True):
         steps = round(ABLATION_SECONDS / statistics.median(step_times))
-        torch.manual_seed(config.seed)
         model = gpt.GPT(replace(config, steps=steps, eval_every=steps), len(tokenizer.vocabulary))
-        loss = common.train_in_temporary_directory(model, tokenizer, text)
+        loss = gpt.train(model, tokenizer, text)[-1]["val_loss"]
         print(f"{flags}: {loss:.3f} after {steps} steps", flush=True)
 
 

@@ -13,7 +13,7 @@ import sys
 from array import array
 from collections import Counter
 from collections.abc import Container, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -110,7 +110,7 @@ def heal_prompt(model: gpt.GPT, tokenizer: gpt.Tokenizer, ids: list[int], sampli
                 scores.append(prefix_score + log_probs[index].item())
         prefix_score += log_probs[suffix_ids[position]].item()
     rng = random.Random(None if sampling.seed is None else f"healing {sampling.seed}")
-    [choice] = gpt.sample_tokens(torch.tensor([[prefix_score, *scores]]), [sampling], [rng.random()])
+    choice = gpt.sample_token(torch.tensor([prefix_score, *scores]), sampling, rng)
     return ["", *extensions][choice]
 
 
@@ -126,6 +126,8 @@ def stream_healed(
             extension = heal_prompt(model, tokenizer, ids, sampling)
             prompts[row] += extension
             settings[row] = replace(sampling, max_new_tokens=sampling.max_new_tokens - bool(extension))
+            if sampling.is_finished([extension]):
+                settings[row] = gpt.Sampling(0)
             yield {row: extension} if extension else {}
     yield from gpt.stream(model, tokenizer, prompts, settings)
 
@@ -142,37 +144,51 @@ def configure(text: str, compression: float, **flags: Any) -> gpt.Config:
     return replace(config, **scaled | flags)
 
 
+def load(path: str | Path, device: str = "cpu") -> tuple[gpt.GPT, BPETokenizer]:
+    checkpoint = gpt.read_checkpoint(path)
+    model = gpt.GPT(gpt.Config(**checkpoint["config"]), len(checkpoint["vocabulary"]))
+    model.load_state_dict(checkpoint["weights"])
+    return model.to(gpt.get_device(device)).eval(), BPETokenizer(checkpoint["vocabulary"])
+
+
+def load_source(checkpoint: str, device: str = "auto") -> partial:
+    return partial(stream_healed, *load(checkpoint, device))
+
+
+def run_sample(checkpoint: str, device: str, **flags: Any) -> None:
+    gpt.print_samples(load_source(checkpoint, device), **flags)
+
+
 def run_train(subwords: int | None, **flags: Any) -> None:
-    if flags.get("resume"):
+    text, config = gpt.read_inputs(**flags)
+    if config.resume:
         gpt.require(subwords is None, "--resume cannot change --subwords")
-        return gpt.run_train(BPETokenizer, **flags)
-    text = gpt.read_text(flags.get("data", gpt.Config.data), flags.get("encoding", gpt.Config.encoding))
-    tokenizer = BPETokenizer(text, SUBWORDS if subwords is None else subwords)
-    sample = text[:100_000]
-    compression = len(sample) / max(1, len(tokenizer.encode(sample)))  # characters per token
-    if subwords is None and compression < MIN_COMPRESSION:
-        gpt.print_status("this text has too little to merge: training on characters")
-        return gpt.run_train(**flags)
-    config = configure(text, compression, **flags)
-    gpt.run_train(lambda _: tokenizer, **asdict(config))
+        tokenizer = load(Path(config.out, "last.pt"))[1]
+    else:
+        tokenizer = BPETokenizer(text, SUBWORDS if subwords is None else subwords)
+        sample = text[:100_000]
+        compression = len(sample) / max(1, len(tokenizer.encode(sample)))  # characters per token
+        if subwords is None and compression < MIN_COMPRESSION:
+            gpt.print_status("this text has too little to merge: training on characters")
+            return gpt.run_train(**flags)
+        config = configure(text, compression, **flags | {"data": config.data})
+    gpt.train(gpt.GPT(config, len(tokenizer.vocabulary)), tokenizer, text)
 
 
 def run_comparison(data: Path, encoding: str, steps: int, subwords: int) -> None:
     text = gpt.read_text(data, encoding)
     for name, tokenizer in {"characters": gpt.Tokenizer(text), "subwords": BPETokenizer(text, subwords)}.items():
         model = common.build_model(text, tokenizer, steps)
-        loss = common.train_in_temporary_directory(model, tokenizer, text)
+        loss = gpt.train(model, tokenizer, text)[-1]["val_loss"]
         print(f"{name}: {loss:.3f} nats a character, {len(text) / len(tokenizer.encode(text)):.2f} characters a token")
         print(gpt.generate(model, tokenizer, [""], gpt.Sampling(max_new_tokens=80, seed=1))[0])
 
 
 def main() -> None:
     parser, commands = gpt.build_parser()
-    load = partial(gpt.load, tokenizer_class=BPETokenizer)
-    load_source = partial(serve.load_source, load=load, stream=stream_healed)
     commands.choices["train"].add_argument("--subwords", type=int, help=f"the most tokens to add ({SUBWORDS})")
     commands.choices["train"].set_defaults(run=run_train)
-    commands.choices["sample"].set_defaults(load=load, stream=stream_healed)
+    commands.choices["sample"].set_defaults(run=run_sample)
     serve.add_flags(commands.add_parser("serve"), partial(serve.run_server, load=load_source))
     if not sys.argv[1:] or sys.argv[1].startswith("-"):
         parser = common.build_comparison_parser(__doc__, run_comparison)

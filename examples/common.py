@@ -1,11 +1,9 @@
 """What the example scripts share: their flags, a short training run, and stop strings."""
 
 import argparse
-import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
+from typing import Any
 
 import torch
 
@@ -16,13 +14,22 @@ CORPUS = Path(__file__).parent.parent / "input.txt"
 
 def build_parser(description: str | None, run: Callable[..., None]) -> argparse.ArgumentParser:
     """Return a parser for gpt.run_command, which calls `run` with the flags as keyword arguments."""
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=description, formatter_class=formatter, conflict_handler="resolve")
     parser.set_defaults(run=run)
     return parser
 
 
+class StoreOnce(argparse.Action):
+    """Refuses a repeated flag, of which argparse would silently keep only the last."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: Any = None) -> None:
+        gpt.require(getattr(namespace, self.dest) is self.default, f"give one {flag}, or see examples/prepare.py")
+        setattr(namespace, self.dest, value)
+
+
 def add_data_flags(parser: argparse.ArgumentParser, default: Path | None = None, required: bool = False) -> None:
-    parser.add_argument("--data", type=Path, default=default, required=required, help="a text file")
+    parser.add_argument("--data", type=Path, action=StoreOnce, default=default, required=required, help="a text file")
     parser.add_argument("--encoding", default="utf-8", help="that file's encoding")
 
 
@@ -34,28 +41,8 @@ def build_comparison_parser(description: str | None, run: Callable[..., None]) -
 
 
 def build_model(text: str, tokenizer: gpt.Tokenizer, steps: int) -> gpt.GPT:
-    """Return an untrained model of the default shape, with the same initial weights each time."""
-    config = gpt.configure(text, steps=steps, eval_every=steps)
-    torch.manual_seed(config.seed)
-    return gpt.GPT(config, len(tokenizer.vocabulary))
-
-
-def train_in_temporary_directory(model: gpt.GPT, tokenizer: gpt.Tokenizer, text: str) -> float:
-    """Train without touching any saved run, and return the final validation loss."""
-    print_status = gpt.print_status
-
-    def print_without_resume(message: str, end: str = "\n") -> None:  # a temporary run cannot be resumed
-        print_status(message.removesuffix("saved for --resume"), end)
-
-    with tempfile.TemporaryDirectory() as directory, patch("gpt.print_status", print_without_resume):
-        model.config = replace(model.config, out=directory)
-        log = gpt.train(model, tokenizer, text)
-    model.cpu()
-    return log[-1]["val_loss"]
-
-
-def get_validation_text(text: str) -> str:
-    return text[len(text) * 9 // 10 :]
+    """Return an untrained model of the default shape, which trains in memory."""
+    return gpt.GPT(gpt.configure(text, steps=steps, eval_every=steps, out=""), len(tokenizer.vocabulary))
 
 
 def count_parameters(model: torch.nn.Module) -> int:

@@ -33,13 +33,14 @@ def extend_vocabulary(model: gpt.GPT, tokenizer: gpt.Tokenizer, text: str) -> gp
 def run_finetune(checkpoint: str, **flags: Any) -> None:
     if flags.get("resume"):
         return gpt.run_train(**flags)
-    gpt.require("data" in flags and "out" in flags, "give the new text as --data, and a new directory as --out")
+    gpt.require(len(flags["data"]) == 1 and "out" in flags, "give the new text as --data, and a new directory as --out")
     source_directory = Path(checkpoint) if Path(checkpoint).is_dir() else Path(checkpoint).parent
     gpt.require(source_directory.resolve() != Path(flags["out"]).resolve(), "--out must not hold the --checkpoint")
     model, tokenizer = gpt.load(checkpoint)
     architecture = {name: getattr(model.config, name) for name in ARCHITECTURE}
     for name, value in architecture.items():
-        gpt.require(flags.get(name, value) == value, f"{gpt.to_flag(name)} is {value} in the checkpoint")
+        gpt.require(flags.get(name, value) == value, f"{name} is {value} in the checkpoint")
+    [flags["data"]] = flags["data"]
     text = gpt.read_text(flags["data"], flags.get("encoding", "utf-8"))
     flags = {"muon": model.config.muon} | architecture | flags
     config = gpt.configure(text, **flags)
@@ -51,7 +52,7 @@ def run_finetune(checkpoint: str, **flags: Any) -> None:
     torch.manual_seed(config.seed)
     tokenizer = extend_vocabulary(model, tokenizer, text)
     gpt.require(len(text) // 10 > config.block_size, f"{flags['data']} is too short for block_size {config.block_size}")
-    loss_before = gpt.evaluate(model, tokenizer.encode(common.get_validation_text(text)))
+    loss_before = gpt.evaluate(model, tokenizer.encode(gpt.split_text(text)[1]))
     log = gpt.train(model, tokenizer, text)
     print(f"val_loss: {loss_before:.4f} before, {min(entry['val_loss'] for entry in log):.4f} after")
     print(f'python gpt.py sample --checkpoint "{config.out}"')
@@ -60,7 +61,7 @@ def run_finetune(checkpoint: str, **flags: Any) -> None:
 def main() -> None:
     parser = common.build_parser(__doc__, run_finetune)
     parser.add_argument("--checkpoint", default="out/best.pt", help="the model to start from")
-    gpt.add_flags(parser, run_finetune, gpt.configure("a" * 10**6))
+    gpt.add_flags(parser, gpt.configure("a" * 10**6))
     gpt.run_command(parser)
 
 

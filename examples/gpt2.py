@@ -118,6 +118,14 @@ def stream_text(
             break
 
 
+def load_source(checkpoint: str, device: str = "auto") -> partial:
+    return partial(stream_text, *load_for_sampling(checkpoint, device))
+
+
+def run_sample(checkpoint: str, device: str, **flags: Any) -> None:
+    gpt.print_samples(load_source(checkpoint, device), **flags)
+
+
 def run_finetune(checkpoint: str, data: Path, encoding: str, out: Path, lora_rank: int | None, **flags: Any) -> None:
     gpt.require(not out.exists(), f"--out {out} already exists: name a new directory")
     text = gpt.read_text(data, encoding)
@@ -126,8 +134,8 @@ def run_finetune(checkpoint: str, data: Path, encoding: str, out: Path, lora_ran
     if flags["lr"] is None:
         flags["lr"] = 2e-3 if lora_rank else 2e-4
     block_size = flags["block_size"] = min(flags["block_size"], model.config.block_size)
-    model.config = replace(model.config, eval_every=flags["steps"], weight_decay=0.0, **flags)
-    val_text = common.get_validation_text(text)
+    model.config = replace(model.config, eval_every=flags["steps"], weight_decay=0.0, out="", **flags)
+    val_text = gpt.split_text(text)[1]
     val_ids = tokenizer.encode(val_text)
     gpt.require(len(val_ids) > block_size // 4, f"{data} is too short for --block-size {block_size}")
     torch.manual_seed(model.config.seed)
@@ -136,11 +144,11 @@ def run_finetune(checkpoint: str, data: Path, encoding: str, out: Path, lora_ran
     out.mkdir(parents=True)  # claims the directory, and fails before training if it cannot be written
     try:
         loss_before = gpt.evaluate(model.to(gpt.get_device(model.config.device)), val_ids)
-        loss_after = common.train_in_temporary_directory(model, tokenizer, text) * len(val_text) / len(val_ids)
+        loss_after = gpt.train(model, tokenizer, text)[-1]["val_loss"] * len(val_text) / len(val_ids)
     except BaseException:
         out.rmdir()
         raise
-    lora.merge_adapters(model)
+    lora.merge_adapters(model.cpu())
     for parameter, counterpart in pair_parameters(model, pretrained):
         counterpart.copy_(parameter)
     pretrained.save_pretrained(out)
@@ -154,7 +162,8 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
 
     command = commands.add_parser("sample", help="continue a prompt")
-    gpt.add_flags(command, partial(gpt.run_sample, load=load_for_sampling, stream=stream_text), gpt.Sampling())
+    command.set_defaults(run=run_sample)
+    gpt.add_flags(command, gpt.Sampling())
     command.add_argument("--prompt", default="", help="the text to continue")
     command.add_argument("--num-samples", type=int, default=1)
     command.add_argument("--device", default="auto")
@@ -170,7 +179,6 @@ def main() -> None:
     command.add_argument("--lr", type=float, help="the peak learning rate (0.0002, or 0.002 with LoRA)")
     command.add_argument("--device", default="auto")
 
-    load_source = partial(serve.load_source, load=load_for_sampling, stream=stream_text)
     serve.add_flags(commands.add_parser("serve", help="serve over HTTP"), partial(serve.run_server, load=load_source))
 
     for command in commands.choices.values():

@@ -6,47 +6,46 @@ Run `python examples/gqa.py`. It prints the cache's size and the loss beside the
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import common
 import gpt
 
 
-class GroupedProjection(nn.Linear):
-    """Computes a query for each head, but a key and a value only for each group of heads."""
-
-    def __init__(self, config: gpt.Config, groups: int) -> None:
-        self.head_size = config.n_embd // config.n_head
-        self.head_counts = [config.n_head, groups, groups]
-        super().__init__(config.n_embd, sum(self.head_counts) * self.head_size, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = super().forward(x).unflatten(2, (-1, self.head_size)).split(self.head_counts, 2)
-        group_size = q.size(2) // k.size(2)
-        return torch.cat(
-            [q, k.repeat_interleave(group_size, 2), v.repeat_interleave(group_size, 2)], 2
-        )  # (B, T, 3H, D)
-
-
 class GroupedQueryAttention(gpt.CausalSelfAttention):
-    """The heads of a group have equal keys and values, so the cache keeps only the first head's."""
+    """Each of the H heads has its own query. They form G groups, and each group shares one key and one value."""
 
-    def __init__(self, config: gpt.Config, groups: int) -> None:
+    def __init__(self, config: gpt.Config, group_count: int) -> None:
         super().__init__(config)
-        gpt.require(groups > 0 and config.n_head % groups == 0, f"--groups {groups} must divide {config.n_head} heads")
-        self.group_size = config.n_head // groups
-        self.qkv = GroupedProjection(config, groups)
-        for layer in (self.qkv, self.out):
-            nn.init.normal_(layer.weight, std=0.02)
+        H, G = config.n_head, group_count
+        gpt.require(G > 0 and H % G == 0, f"n_head {H} cannot be divided into {G} groups")
+        self.group_count = G
+        self.qkv = nn.Linear(config.n_embd, (H + 2 * G) * config.n_embd // H, bias=False)
 
-    def update_cache(self, k: Tensor, v: Tensor, cache: dict) -> tuple[Tensor, ...]:
-        k, v = super().update_cache(k[:, :: self.group_size], v[:, :: self.group_size], cache)  # (B, groups, T, D)
-        return k.repeat_interleave(self.group_size, 1), v.repeat_interleave(self.group_size, 1)
+    def forward(self, x: Tensor, rope: tuple, cache: dict | None) -> Tensor:
+        B, T, C = x.shape
+        H, G = self.config.n_head, self.group_count
+
+        heads = self.qkv(x).view(B, T, H + 2 * G, C // H).transpose(1, 2)
+        qk, v = heads.tensor_split([H + G], dim=1)
+        if self.config.qk_norm:
+            qk = torch.layer_norm(qk, [C // H])
+        if self.config.rotary:
+            qk = gpt.apply_rope(qk, *rope)
+        q, k = qk.tensor_split([H], dim=1)  # (B, H, T, D) and (B, G, T, D)
+
+        # The cache holds G keys and values for each token, not H. The kernel gives each head those of its group.
+        if cache is not None:
+            k, v = gpt.update_kv_cache(self, k, v, cache)
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=T > 1, enable_gqa=True)
+        return self.out(y.transpose(1, 2).reshape(B, T, C))
 
 
 def group_heads(model: gpt.GPT, groups: int) -> gpt.GPT:
     for block in model.blocks:
         block.attention = GroupedQueryAttention(model.config, groups)
+    model.initialize_weights()
     return model
 
 
@@ -54,7 +53,7 @@ def group_heads(model: gpt.GPT, groups: int) -> gpt.GPT:
 def measure_cache_bytes(model: gpt.GPT) -> int:
     """Return the size of the keys and values that sampling keeps for one row."""
     cache: dict = {}
-    model(torch.zeros(1, 1, dtype=torch.long), cache)
+    model.cpu()(torch.zeros(1, 1, dtype=torch.long), cache)
     return sum(cache[block.attention].nbytes for block in model.blocks)
 
 
@@ -64,7 +63,7 @@ def run_comparison(data: Path, encoding: str, steps: int, groups: int) -> None:
     plain = common.build_model(text, tokenizer, steps)
     grouped = group_heads(common.build_model(text, tokenizer, steps), groups)
     for name, model in {"plain": plain, "grouped": grouped}.items():
-        loss = common.train_in_temporary_directory(model, tokenizer, text)
+        loss = gpt.train(model, tokenizer, text)[-1]["val_loss"]
         print(f"{name}: loss {loss:.3f}, cache {measure_cache_bytes(model) // 1024} KiB a row")
 
 

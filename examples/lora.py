@@ -54,9 +54,10 @@ def run_lora(data: Path | None, encoding: str, steps: int, checkpoint: str | Non
         corpus = gpt.read_text(common.CORPUS)
         base_tokenizer = gpt.Tokenizer(corpus)
         model = common.build_model(corpus, base_tokenizer, steps)
-        common.train_in_temporary_directory(model, base_tokenizer, corpus)
+        gpt.train(model, base_tokenizer, corpus)
+        model.cpu()
     tokenizer = finetune.extend_vocabulary(model, base_tokenizer, text)
-    val_ids = tokenizer.encode(common.get_validation_text(text))
+    val_ids = tokenizer.encode(gpt.split_text(text)[1])
     loss_before = gpt.evaluate(model, val_ids)
 
     model.config = replace(model.config, steps=steps, eval_every=steps, device="auto", precision="auto")
@@ -65,8 +66,8 @@ def run_lora(data: Path | None, encoding: str, steps: int, checkpoint: str | Non
     # No adapter can tell new characters apart, so their embeddings have to be trained.
     model.tokens.requires_grad_(len(tokenizer.vocabulary) > len(base_tokenizer.vocabulary))
     trained_count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    common.train_in_temporary_directory(model, tokenizer, text)
-    merge_adapters(model)
+    gpt.train(model, tokenizer, text)
+    merge_adapters(model.cpu())
 
     out = out or Path(tempfile.mkdtemp(prefix="out-lora-", dir="."))
     out.mkdir(parents=True, exist_ok=True)

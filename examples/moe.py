@@ -23,8 +23,6 @@ class MixtureOfExperts(nn.Module):
         self.top_k = top_k
         self.experts = nn.ModuleList(copy.deepcopy(mlp) for _ in range(expert_count))
         self.router = nn.Linear(n_embd, expert_count, bias=False)
-        for parameter in self.parameters():
-            nn.init.normal_(parameter, std=0.02)
         self.routing_bias = nn.Buffer(torch.zeros(expert_count))  # steers the selection, and has no gradient
         self.load = nn.Buffer(torch.zeros(expert_count), persistent=False)  # a moving average of token counts
 
@@ -54,6 +52,7 @@ def add_experts(model: gpt.GPT, expert_count: int, top_k: int) -> list[MixtureOf
         layer = MixtureOfExperts(block.get_submodule("mlp"), model.config.n_embd, expert_count, top_k)
         block.mlp = layer
         layers.append(layer)
+    model.initialize_weights()
     return layers
 
 
@@ -64,7 +63,7 @@ def run_comparison(data: Path, encoding: str, steps: int, experts: int, top_k: i
     mixture = common.build_model(text, tokenizer, steps)
     layers = add_experts(mixture, experts, top_k)
     for name, model in {"plain": plain, "experts": mixture}.items():
-        loss = common.train_in_temporary_directory(model, tokenizer, text)
+        loss = gpt.train(model, tokenizer, text)[-1]["val_loss"]
         print(f"{name}: loss {loss:.3f}, {common.count_parameters(model):,} parameters")
     for index, layer in enumerate(layers):
         print(f"block {index} load:", *(f"{fraction:.0%}" for fraction in layer.load / layer.load.sum()))

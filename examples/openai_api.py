@@ -34,7 +34,7 @@ class CompletionRequest(serve.GenerateRequest):
     max_new_tokens: int = Field(16, alias="max_tokens", ge=0, le=4096)
     model: str = ""  # there is only one, so any name selects it
     user: str = ""
-    stop: Stop | Annotated[list[Stop], Field(max_length=4)] = []
+    stop: Stop | Annotated[list[Stop], Field(max_length=4)] = []  # type: ignore[assignment]
     stream: bool = False
     stream_options: dict[Literal["include_usage", "include_obfuscation"], bool | None] = {}
 
