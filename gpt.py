@@ -12,6 +12,7 @@ A tensor is an array of numbers, and the comments give its shape in these letter
     C  channels: the numbers that represent one token                      V  tokens in the vocabulary
 """
 
+import errno
 import io
 import json
 import math
@@ -515,8 +516,8 @@ def train(model: GPT, tokenizer: Tokenizer, text: str) -> list[dict]:
             loss_sum.zero_()
 
         for step in range(run.step + 1, config.steps + 1):
-            torch.manual_seed(hash((config.seed, step, RANK)))  # so that a resumed run repeats its dropout
-            batches.copy_(get_batches(run.train_ids, step, config), non_blocking=True)
+            seed_device(device, hash((config.seed, step, RANK)))  # so that a resumed run repeats its dropout
+            batches.copy_(get_batches(run.train_ids, step, config), non_blocking=batches.is_cuda)
             compute_gradients()
 
             # Clip the gradients to a total length of 1, which limits the effect of an unusual batch.
@@ -536,6 +537,7 @@ def train(model: GPT, tokenizer: Tokenizer, text: str) -> list[dict]:
                 loss_sum.zero_()
 
     model.eval()
+    run.print_best()
     return run.log
 
 
@@ -721,6 +723,7 @@ class Run:
         self.scaler = scaler
         self.moments = optimizer.moments
         self.checksum = zlib.crc32(text.encode())
+        self.writes_files = config.out and RANK == 0
         self.step = 0  # of the latest evaluation
         self.log: list = []
         if config.resume:
@@ -733,9 +736,17 @@ class Run:
         self.train_scale = len(self.train_ids) / len(train_text)
         self.val_scale = len(self.val_ids) / len(val_text)
 
+        self.is_foreign = is_foreign(self.val_ids, self.train_ids, len(tokenizer.vocabulary))
+        if config.resume:
+            self.save_best_and_log()  # in case the run was killed just after saving last.pt
+
         epochs = config.steps * count_step_tokens(config) / len(self.train_ids)
         print_status(f"{len(text):,} characters, from {text[:40]!r}; vocabulary {len(tokenizer.vocabulary)}")
-        print_status(f"{config}\n{sum(map(torch.numel, model.parameters())):,} parameters, {epochs:.1f} epochs")
+        print_status(f"{config}\n{sum(map(torch.numel, model.parameters())):,} parameters, {epochs:.2f} epochs")
+        if epochs < 1:
+            print_status(f"This reads {epochs:.1%} of the text. --steps {config.steps / epochs:.0f} would read it all.")
+        if self.is_foreign:
+            print_status("The last tenth is unlike the rest, so val_loss ranks nothing: the latest model is kept.")
         self.start_time = time()
 
     def restore(self, checkpoint: dict) -> None:
@@ -750,7 +761,6 @@ class Run:
         for moments, saved_moments in zip(self.moments, checkpoint["moments"], strict=True):
             moments.copy_(saved_moments)
         self.scaler.load_state_dict(checkpoint["scaler"] or self.scaler.state_dict())  # only fp16 saves a state
-        self.save()
 
     def show_progress(self, step: int) -> None:
         """In a terminal or a notebook, print a line that the next one overwrites."""
@@ -781,20 +791,33 @@ class Run:
         self.start_time = time()
 
     def save(self) -> None:
-        if RANK != 0 or not self.config.out:
-            return
+        """last.pt comes first, since resuming can derive the other two files from it."""
+        if self.writes_files:
+            state = dict(data=os.path.abspath(self.config.data), checksum=self.checksum, log=self.log)
+            state |= dict(moments=self.moments, scaler=self.scaler.state_dict())
+            save(Path(self.config.out, "last.pt"), self.model, self.tokenizer, **state)
+        self.save_best_and_log()
 
-        # last.pt comes first, since resuming can derive the other two files from it.
-        out = Path(self.config.out)
-        state = dict(data=os.path.abspath(self.config.data), checksum=self.checksum, log=self.log)
-        state |= dict(moments=self.moments, scaler=self.scaler.state_dict())
-        save(out / "last.pt", self.model, self.tokenizer, **state)
+    def save_best_and_log(self) -> None:
+        if self.writes_files:
+            if find_best(self.log, self.is_foreign) is self.log[-1]:
+                save(Path(self.config.out, "best.pt"), self.model, self.tokenizer)
+            Path(self.config.out, "log.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in self.log))
 
-        # A loss near or above ln V ranks nothing, as its text is unlike the rest. Such losses tie, and the latest wins.
-        losses = [min(entry["val_loss"], 0.8 * math.log(len(self.tokenizer.vocabulary))) for entry in self.log]
-        if losses[-1] == min(losses):
-            save(out / "best.pt", self.model, self.tokenizer)
-        (out / "log.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in self.log))
+    def print_best(self) -> None:
+        best = find_best(self.log, self.is_foreign)
+        print_status(f"{'Last' if self.is_foreign else 'Best'} val_loss {best['val_loss']:.4f}, at step {best['step']}")
+
+
+def is_foreign(val_ids: Tensor, train_ids: Tensor, vocab_size: int) -> bool:
+    """Are the validation tokens rarer than average in the training text? Those of another script are."""
+    counts = train_ids.bincount(minlength=vocab_size) + 1.0
+    return bool((counts / counts.mean()).log()[val_ids.long()].mean() < -0.1)  # ordinary texts give 0.3 or more
+
+
+def find_best(log: list[dict], is_foreign: bool) -> dict:
+    """On a foreign validation text, the loss rises as the model learns, so the latest model is the best."""
+    return log[-1] if is_foreign else min(reversed(log), key=lambda entry: entry["val_loss"])
 
 
 # ==== Settings: their limits, the presets, and the rule that fits a preset to a text ==================================
@@ -802,10 +825,6 @@ class Run:
 ACCEPTED_TYPES: dict = {int: Integral, float: Real, str: str | Path}
 MAXIMUM = dict(n_layer=256, n_embd=8192, block_size=65536, batch_size=65536, grad_accum=4096, dropout=0.99, top_p=1)
 REFINEMENTS: dict = dict(rotary=True, qk_norm=True, token_shift=True, relu=True, muon=True)
-
-# Their steps and batch sizes suit a text of a million characters.
-PRESETS: dict = {"fast": dict(n_head=2, block_size=128, batch_size=16, steps=1320, eps=1e-4)}
-PRESETS["large"] = dict(n_layer=6, n_head=6, n_embd=384, block_size=256, batch_size=64, steps=1900, eps=1e-5)
 
 
 def check_fields(settings: Any) -> None:
@@ -822,6 +841,9 @@ def check_config(config: Config) -> None:
     check_fields(config)
     require(config.precision in ("auto", "fp32", "tf32", "bf16", "fp16"), f"precision {config.precision} is unknown")
 
+    parameter_count = count_block_parameters(config)
+    require(parameter_count <= 4e9, f"n_layer and n_embd give {parameter_count:,} parameters; the limit is 4 billion")
+
     D, remainder = divmod(config.n_embd, config.n_head)
     require(remainder == 0, f"n_embd {config.n_embd} is not a multiple of n_head {config.n_head}")
     require(D % 2 == 0 or not config.rotary, f"n_embd / n_head is {D}, but rotary needs an even number")
@@ -831,48 +853,94 @@ def count_step_tokens(config: Config) -> int:
     return config.grad_accum * config.batch_size * config.block_size * WORLD_SIZE
 
 
+def count_block_parameters(config: Config) -> int:
+    return 12 * config.n_layer * config.n_embd**2
+
+
+# The steps and batch sizes of `fast` and `large` suit a text of a million characters.
+PRESETS = {"textbook": Config(precision="fp32")}
+PRESETS["fast"] = Config(preset="fast", **REFINEMENTS, n_head=2, block_size=128, batch_size=16, steps=1320, eps=1e-4)
+LARGE_SHAPE: dict = dict(n_layer=6, n_head=6, n_embd=384, block_size=256)
+PRESETS["large"] = Config(preset="large", **REFINEMENTS, **LARGE_SHAPE, batch_size=64, steps=1900, eps=1e-5)
+
+
 def configure(text: str, preset: str = "fast", **flags: Any) -> Config:
     """Return a preset's settings, fitted to this text. Flags override them. The constants are empirical."""
-    if preset == "textbook":
-        return replace(Config(precision="fp32"), **flags)
     require(preset in PRESETS, f"preset {preset} is not fast, textbook or large")
-    base = Config(preset=preset, **REFINEMENTS, **PRESETS[preset])
+    base = PRESETS[preset]
+    if preset == "textbook":
+        return replace(base, **flags)
 
     # A tenth of the text gets 0.4 of the batch: noisy gradients delay memorizing.
-    millions = max(len(text) / 1e6, 0.03)
-    batch_size = round(base.batch_size * min(millions, 1) ** 0.4)
+    length = len(text) or 1
+    batch_size: Any = round(base.batch_size * min(length / 1e6, 1) ** 0.4) or 1
     config = replace(base, **{"batch_size": batch_size} | flags)
 
-    # A tenth of the text gets a fifth of the tokens, and past 4 million characters a run grows no longer.
+    # A tenth of the text gets a fifth of the tokens, and so twice the epochs (passes over the text). Below 30,000
+    # characters, more epochs would only memorize, so `shortness` turns that growth into weight decay instead. Past
+    # 4 million, a run grows no longer.
+    shortness = max(1, 30_000 / length) ** 0.33
+    token_budget = base.steps * base.batch_size * base.block_size * min(length / 1e6, 4) ** 0.67 / shortness
+
     # A smaller step than the default gets more steps, but a larger one does not get fewer.
-    token_budget = base.steps * base.batch_size * base.block_size * min(millions, 4) ** 0.67
-    step_tokens = count_step_tokens(config)
-    steps = flags.get("steps", math.ceil(token_budget / min(step_tokens, batch_size * base.block_size)))
+    steps = flags.get("steps", math.ceil(token_budget / min(count_step_tokens(config), batch_size * base.block_size)))
+    epochs = steps * count_step_tokens(config) / length
 
-    # A model memorizes sooner with more epochs (passes over the text), more parameters for each character, and more
-    # distinct characters. Weight decay grows as the square root, the cube root and the fourth root of these.
-    epochs = steps * step_tokens / millions / 1e6
-    capacity = config.n_layer * config.n_embd**2 / millions
-    decay = 0.00085 * epochs**0.5 * capacity**0.33 * len(set(text[: 10**6])) ** 0.25
+    # A model memorizes sooner with more epochs, more parameters for each character, and more distinct characters.
+    # Weight decay grows as the square root, the cube root and the fourth root of these.
+    capacity = count_block_parameters(config) / length
+    decay = 0.0358 * epochs**0.5 * capacity**0.33 * len(set(text[: 10**6])) ** 0.25 * shortness
 
-    # Dropout is 0.1 from 5 epochs, 0.2 from 20, 0.3 from 45 and 0.4 from 80. Evaluate five times, or every two epochs.
-    dropout = min(int((epochs / 5) ** 0.5), 4) / 10
-    eval_every = min(math.ceil(steps / max(epochs / 2, 5)), 500)
-    lr = 0.015 if config.muon else 0.002
-    scaled = dict(steps=steps, weight_decay=round(max(decay, 0.05), 2), dropout=dropout, eval_every=eval_every, lr=lr)
+    # Dropout is 0.1 from 5 epochs, 0.2 from 20, 0.3 from 45 and 0.4 from 80. A model with under 5 parameters for each
+    # character can memorize little, so its epochs count for far less.
+    effective_epochs = epochs * min(capacity / 5, 1) ** 3
+    dropout = min(int((effective_epochs / 5) ** 0.5), 4) / 10
+
+    # A run has five evaluations, or one in two epochs.
+    scaled = dict(steps=steps, dropout=dropout, eval_every=min(math.ceil(steps / max(epochs / 2, 5)), 500))
+    scaled |= dict(weight_decay=round(min(max(decay, 0.05), 10), 2), lr=0.015 if config.muon else 0.002)
     return replace(config, **scaled | flags)
 
 
 # ==== Hardware: devices, precision, several processes and the CUDA graph ==============================================
 
 
+def can_compute_on(device: str) -> bool:
+    """Run one kernel, since torch also counts a GPU whose driver or card is too old for it."""
+    try:
+        return bool(torch.ones(1, device=device))
+    except Exception:  # each kind of device fails with its own class
+        return False
+
+
 def get_device(name: str) -> torch.device:
-    devices = [f"cuda:{i}" for i in range(cuda.device_count())]
-    if name == "cuda" or (name == "auto" and devices):
+    if name == "auto" and WORLD_SIZE > 1:  # all processes have to make the same choice
+        name = "cuda" if cuda.is_available() else "cpu"
+    elif name == "auto":
+        name = next(filter(can_compute_on, ["cuda", "mps", "cpu"]))  # mps is Apple's GPU
+    if name == "cuda":
         name = f"cuda:{os.getenv('LOCAL_RANK', '0')}"
-    devices += ["mps", "cpu"] if torch.mps.is_available() and WORLD_SIZE == 1 else ["cpu"]  # mps is Apple's GPU
-    require(name in ["auto", *devices], f"device {name} is not in {devices}. A GPU needs a CUDA build of torch")
-    return torch.device(devices[0] if name == "auto" else name)
+
+    require(can_compute_on(name), f"device {name} does not work. A GPU needs a CUDA build of torch that supports it")
+    return torch.device(name)
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """torch.manual_seed would seed every kind of device, and take 0.6 ms."""
+    generator: Any = torch.default_generator if device.type == "cpu" else torch.get_device_module(device)
+    generator.manual_seed(seed)
+
+
+def lock_directory(directory: str) -> ExitStack:
+    """Keep a second run out. The operating system releases the lock if this process is killed."""
+    stack = ExitStack()
+    try:
+        stack.enter_context(FileLock(f"{directory}/.lock{RANK}", timeout=0))
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        print_status(f"no lock, since the file system of {directory} has none: start no second run there")
+    return stack
 
 
 def acquire_resources(config: Config, device: torch.device) -> ExitStack:
@@ -880,15 +948,16 @@ def acquire_resources(config: Config, device: torch.device) -> ExitStack:
     with ExitStack() as stack:
         stack.enter_context(torch.accelerator.device_index(device.index))
 
-        # The lock keeps a second run out. The operating system releases it if this process is killed.
         if config.out:
-            stack.enter_context(FileLock(f"{config.out}/.lock{RANK}", timeout=0))
+            stack.enter_context(lock_directory(config.out))
             if config.resume == config.overwrite and any(Path(config.out).glob("*.pt")):
                 advice = "set resume=True or overwrite=True (--resume or --overwrite), or choose another out (--out)"
                 raise FileExistsError(f"{config.out} holds a run: {advice}")
 
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("high" if config.precision == "tf32" else "highest")
+        # These settings are global to the process.
+        for backend in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "tf32" if config.precision == "tf32" else "ieee"
 
         if WORLD_SIZE > 1:
             distributed.init_process_group("gloo" if device.type == "cpu" else "nccl")
@@ -955,9 +1024,9 @@ def run_train(**flags: Any) -> None:
     text, config = read_inputs(**flags)
     tokenizer = load(Path(config.out, "last.pt"))[1] if config.resume else Tokenizer(text)
     model = GPT(config, len(tokenizer.vocabulary))
-    log = train(model, tokenizer, text)
+    train(model, tokenizer, text)
     print_status(generate(model, tokenizer, [""], Sampling(200))[0])
-    print_status(f"Best val_loss {min(e['val_loss'] for e in log):.4f}. Next: sample --checkpoint {config.out}")
+    print_status(f"Next: sample --checkpoint {config.out}")
 
 
 def run_sample(checkpoint: str, device: str, **flags: Any) -> None:
@@ -1031,7 +1100,7 @@ def run_command(parser: ArgumentParser) -> None:
     except (RuntimeError, MemoryError) as error:
         # The CPU's allocator has no exception class of its own.
         if re.search("MemoryError|(out of|allocate|enough) memory", repr(error)):
-            sys.exit("error: out of memory: lower --batch-size or --n-embd")
+            sys.exit("error: out of memory: lower --batch-size or --n-embd, or on a GPU give --no-cuda-graph")
         raise
 
 

@@ -8,6 +8,7 @@ import secrets
 from argparse import ArgumentParser
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import uvicorn
@@ -22,6 +23,7 @@ import gpt
 
 MAX_BODY_BYTES = 100_000
 CHECKPOINT = os.getenv("GPT_CHECKPOINT", "out/best.pt")
+SHUTDOWN = HTTPException(503, "the server is shutting down")
 LOOPBACK = re.compile(r"(?i)(localhost|(::ffff:)?127(\.\d+){3}|\[::1\])(:\d+)?|::1")
 
 # The first option limits a chunked body. The second gives the /docs page a field for the key.
@@ -66,14 +68,13 @@ class Job:
         self.disconnect_task.add_done_callback(lambda _: self.put(None))
 
     def put(self, token: str | HTTPException | None) -> None:
-        if not self.remaining_tokens:
-            return
-        self.token_queue.put_nowait(token)
-        self.remaining_tokens -= 1
-        if isinstance(token, str):
-            self.tokens.append(token)
-        if not isinstance(token, str) or self.sampling.is_finished(self.tokens):
-            self.remaining_tokens = 0
+        if self.remaining_tokens:
+            self.token_queue.put_nowait(token)
+            self.remaining_tokens -= 1
+            if isinstance(token, str):
+                self.tokens.append(token)
+            if not isinstance(token, str) or self.sampling.is_finished(self.tokens):
+                self.remaining_tokens = 0
 
     async def read(self) -> AsyncIterator[str]:
         while self.remaining_tokens or self.token_queue.qsize():
@@ -106,8 +107,7 @@ class Batcher:
 
         # The first job of a batch starts the task that will run it.
         if not self.next_batch:
-            self.tasks = [task for task in self.tasks if not task.done()]
-            self.tasks.append(asyncio.create_task(self.run_batch()))
+            self.tasks = [task for task in self.tasks if not task.done()] + [asyncio.create_task(self.run_batch())]
         job = Job(prompt, sampling, request)
         self.jobs.append(job)
         self.next_batch.append(job)
@@ -123,8 +123,7 @@ class Batcher:
         try:
             outputs = self.source([job.prompt for job in batch], [job.sampling for job in batch])
             while any(job.remaining_tokens for job in batch):
-                output = await asyncio.wrap_future(EXECUTOR.submit(next, outputs))
-                for row, token in output.items():
+                for row, token in (await asyncio.wrap_future(EXECUTOR.submit(next, outputs))).items():
                     batch[row].put(token)
         except Exception:
             logging.exception("the model failed")
@@ -147,8 +146,7 @@ def check_loopback(request: Request) -> None:
 
 def check_key(request: Request) -> None:
     """With GPT_API_KEY set, all but three public paths need it. Without one, only this machine is served."""
-    key = os.getenv("GPT_API_KEY")
-    if not key:
+    if not (key := os.getenv("GPT_API_KEY")):
         return check_loopback(request)
 
     scheme, _, token = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
@@ -168,17 +166,19 @@ def create_app(source: Callable, handle_error: Callable = http_exception_handler
     app = FastAPI(title="gpt.py", responses={"default": {"model": create_model("Error", detail=str)}})
     app.state.batcher = Batcher(source)
 
-    # As middleware, the checks run before any body is read.
-    async def check_request(inner: Callable, scope: dict, receive: Callable, send: Callable) -> None:
+    # As middleware, the checks run before any body is read. uvicorn cancels the requests that outlast its shutdown.
+    async def guard_request(inner: Callable, scope: dict, receive: Callable, send: Callable) -> None:
         try:
             if scope["type"] == "http":
                 check_key(Request(scope))
                 check_size(Request(scope))
-        except HTTPException as error:
-            inner = await handle_error(Request(scope), error)
-        await inner(scope, receive, send)
+            await inner(scope, receive, send)
+        except (HTTPException, asyncio.CancelledError) as error:
+            response = await handle_error(Request(scope), error if isinstance(error, HTTPException) else SHUTDOWN)
+            with suppress(RuntimeError):  # a streamed response has already begun
+                await response(scope, receive, send)
 
-    app.add_middleware(lambda inner: partial(check_request, inner))
+    app.add_middleware(lambda inner: partial(guard_request, inner))
     app.add_exception_handler(HTTPException, handle_error)
 
     @app.exception_handler(RequestValidationError)  # the default handler echoes the input, and fails on NaN

@@ -8,6 +8,7 @@ import asyncio
 import codecs
 import contextlib
 import copy
+import errno
 import io
 import json
 import math
@@ -143,7 +144,7 @@ def run_python(*arguments, **options):
 
 def get_environment(**variables):
     """Return this process's environment, with the project added to PYTHONPATH."""
-    paths = [str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])]
+    paths = [str(ROOT), str(ROOT / "examples"), *filter(None, [os.getenv("PYTHONPATH")])]
     return os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | variables
 
 
@@ -191,7 +192,8 @@ def make_text(length, vocab_size):
     "length, vocab_size, expected",  # batch, steps, weight decay and dropout of the runs in docs/benchmarks.md
     [
         (30_000, 64, (4, 504, 0.87, 0.1)),
-        (29_265, 2579, (4, 504, 2.2, 0.1)),
+        (29_265, 2579, (4, 492, 2.24, 0.1)),
+        (10_000, 1292, (3, 224, 3.82, 0.1)),
         (200_000, 96, (8, 899, 0.38, 0)),
         (855_342, 4532, (15, 1269, 0.48, 0)),
         (1_115_394, 65, (16, 1421, 0.15, 0)),
@@ -208,6 +210,27 @@ def test_a_shorter_text_gets_fewer_steps_and_more_regularization(preset):
     long = gpt.configure(make_text(20_000_000, 65), preset)
     assert short.steps < long.steps and short.batch_size < long.batch_size
     assert short.weight_decay > long.weight_decay and short.dropout > long.dropout
+
+
+@pytest.mark.parametrize("length", [90, 1290, 3000, 10_000, 29_000])
+def test_the_real_length_of_a_short_text_counts(length):
+    config = gpt.configure(make_text(length, 65), block_size=8)
+    assert config.steps * config.batch_size * config.block_size / length == pytest.approx(8.6, abs=0.1)
+    assert gpt.configure(make_text(length + 2000, 65)).weight_decay < config.weight_decay <= 10
+
+
+@pytest.mark.parametrize(
+    "length, flags, expected",
+    [(40_000, dict(n_layer=1, n_embd=32, batch_size=96), 0), (30_000, dict(n_layer=2, n_embd=64, steps=3000), 0.1)],
+)
+def test_a_small_model_gets_little_dropout_however_many_epochs(length, flags, expected):
+    assert gpt.configure(CORPUS[:length], **flags).dropout == expected
+    assert gpt.configure(CORPUS[:length], **flags | dict(n_layer=4, n_embd=128)).dropout >= 0.3
+
+
+def test_too_many_parameters_are_refused_before_any_is_allocated():
+    with patch("gpt.GPT", side_effect=AssertionError):
+        assert "206,158,430,208 parameters; the limit is 4 billion" in run_train("--n-layer=256", "--n-embd=8192")
 
 
 def test_the_large_preset_on_a_million_characters_has_its_documented_settings():
@@ -937,20 +960,27 @@ def test_each_precision_trains(precision, device):
 
 @pytest.mark.parametrize(
     "precision, dtype, matmul_precision",
-    [("fp32", torch.float32, "highest"), ("tf32", torch.float32, "high")]
-    + [("bf16", torch.bfloat16, "highest"), ("fp16", torch.float16, "highest")],
+    [("fp32", torch.float32, "ieee"), ("tf32", torch.float32, "tf32")]
+    + [("bf16", torch.bfloat16, "ieee"), ("fp16", torch.float16, "ieee")],
 )
-def test_each_precision_is_in_effect_during_training_only(precision, dtype, matmul_precision, request):
+@pytest.mark.parametrize("caller_api", ["set_float32_matmul_precision", "fp32_precision"])
+def test_each_precision_is_in_effect_during_training_only(precision, dtype, matmul_precision, caller_api, request):
+    def get_settings():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
+
     request.addfinalizer(partial(torch.set_float32_matmul_precision, "highest"))
-    torch.set_float32_matmul_precision("medium")
+    if caller_api == "fp32_precision":
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    else:
+        torch.set_float32_matmul_precision("medium")
+    before = get_settings()
     model = build_model(precision=precision)
     observed = set()
-    model.register_forward_hook(
-        lambda _, __, logits: observed.add((logits.dtype, torch.get_float32_matmul_precision()))
-    )
+    model.register_forward_hook(lambda _, __, logits: observed.add((logits.dtype, *get_settings())))
     gpt.train(model, TOKENIZER, ENGLISH)
-    assert observed == {(dtype, matmul_precision)}
-    assert torch.get_float32_matmul_precision() == "medium" and not model.training
+    assert observed == {(dtype, matmul_precision, matmul_precision)}
+    assert get_settings() == before and not model.training
+    assert caller_api == "fp32_precision" or torch.get_float32_matmul_precision() == "medium"
 
 
 @pytest.mark.parametrize(
@@ -975,8 +1005,36 @@ def test_auto_precision_takes_what_the_hardware_does_natively(device, native, ex
 )
 def test_the_device_follows_the_flag_and_torchrun(name, gpu_count, local_rank, expected, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", local_rank)
-    with patch("torch.cuda.device_count", return_value=gpu_count), patch("torch.mps.is_available", return_value=False):
+    with patch("gpt.can_compute_on", ["cpu", "cuda", "cuda:0", "cuda:1"][: 1 + 2 * gpu_count].__contains__):
         assert gpt.get_device(name) == torch.device(expected)
+
+
+@contextlib.contextmanager
+def mock_unusable_gpu(message):
+    """torch counts this GPU, but its first kernel fails."""
+
+    def create_ones(*shape, device):
+        if device != "cpu":
+            raise RuntimeError(message)
+        return torch.full(shape, 1)
+
+    with patch("torch.cuda.device_count", return_value=1), patch("torch.ones", create_ones):
+        yield
+
+
+@pytest.mark.parametrize("message", ["The NVIDIA driver on your system is too old", "no kernel image is available"])
+def test_a_gpu_whose_driver_or_card_is_too_old_is_not_chosen(message):
+    with mock_unusable_gpu(message):
+        assert gpt.get_device("auto") == CPU
+        assert "CUDA build of torch" in run_train("--device=cuda")
+
+
+def test_a_step_seeds_only_its_own_device():
+    model = build_model()
+    with patch("torch.manual_seed", side_effect=AssertionError), patch("torch.cuda.manual_seed") as seed_gpu:
+        gpt.train(model, TOKENIZER, ENGLISH)
+        gpt.seed_device(torch.device("cuda"), 5)
+    seed_gpu.assert_called_once_with(5)
 
 
 def test_compile_runs_each_step_through_the_compiled_model():
@@ -1244,10 +1302,43 @@ def test_resuming_remembers_the_best_loss():
 def test_a_last_tenth_in_another_script_neither_selects_an_early_model_nor_stops_the_run():
     cyrillic = ENGLISH.translate({code: code + 0x3CF for code in range(33, 123)}).replace(" ", "_").replace("\n", "_")
     Path("input.txt").write_text(cyrillic[:5400] + ENGLISH[:600], "utf-8")
-    assert not run_train("--preset=textbook", "--lr=0.05", "--steps=300", "--eval-every=60")
+    flags = ["--preset=textbook", "--lr=0.05", "--steps=300", "--eval-every=60"]
+    stderr = run_main(run_gpt, "train", *TINY_FLAGS, *flags)[2]
     val_losses = [entry["val_loss"] for entry in read_log()]
     assert val_losses[-1] > val_losses[0] > 4
     assert_close(load_weights("out/best.pt"), load_weights(), 0)
+    assert "last tenth is unlike the rest" in stderr and f"Last val_loss {val_losses[-1]:.4f}" in stderr
+
+
+def test_best_is_the_model_whose_loss_is_printed_even_near_the_loss_of_guessing():
+    characters = make_text(300, 300)
+    text = "".join(random.Random(0).choices(characters, [rank**-0.6 for rank in range(1, 301)], k=1500))
+    Path("input.txt").write_text(text, "utf-8")
+    flags = ["--n-embd=64", "--steps=100", "--eval-every=10", "--weight-decay=0", "--precision=fp32"]
+    stderr = run_main(run_gpt, "train", *TINY_FLAGS, *flags)[2]
+    val_losses = [entry["val_loss"] for entry in read_log()]
+    assert val_losses[-1] > min(val_losses) + 0.1 > 0.9 * math.log(300)
+    model, tokenizer = gpt.load("out")
+    assert gpt.evaluate(model, tokenizer.encode(text[1350:])) == pytest.approx(min(val_losses))
+    assert f"Best val_loss {min(val_losses):.4f}" in stderr and "unlike" not in stderr
+
+
+@pytest.mark.parametrize("flags", [["--lr=1000", "--steps=8"], ["--steps=8000"]], ids=["diverged", "interrupted"])
+def test_new_flags_are_saved_only_with_a_good_evaluation(flags):
+    run_train()
+    before = Path("out/last.pt").read_bytes()
+    with patch("gpt.get_learning_rate", side_effect=[1000, 1000] if len(flags) == 2 else KeyboardInterrupt):
+        assert re.search("diverged|Stopped", run_resume(*flags))
+    assert Path("out/last.pt").read_bytes() == before
+    assert not run_resume() and read_log()[-1]["step"] == 4
+
+
+@needs_posix
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_trains_and_says_so(code):
+    with patch("fcntl.flock", side_effect=OSError(code, os.strerror(code))):
+        error, _, stderr = run_main(run_gpt, "train", *TINY_FLAGS)
+    assert not error and "no lock" in stderr and len(read_log()) == 2
 
 
 def test_resuming_needs_no_flag_but_out_from_any_directory(monkeypatch):
@@ -1311,7 +1402,7 @@ def test_a_high_validation_loss_alone_is_not_divergence():
 
 def test_running_out_of_memory_says_what_to_lower_and_no_other_error_does():
     with patch("gpt.compute_loss", side_effect=torch.OutOfMemoryError("CUDA out of memory")):
-        assert "--batch-size" in run_train()
+        assert re.search("--batch-size.*--no-cuda-graph", run_train())
     with patch("gpt.compute_loss", side_effect=RuntimeError("allocator assert")), pytest.raises(RuntimeError):
         run_train()
 
@@ -1359,7 +1450,12 @@ def test_both_commands_run_from_a_lone_copy_under_any_locale():
 def test_a_run_starts_by_describing_its_text():
     stderr = run_main(run_gpt, "train", *TINY_FLAGS, "--steps=27", "--batch-size=50", "--precision=fp32")[2]
     assert stderr.startswith(f"training on cpu in fp32\n6,000 characters, from {ENGLISH[:40]!r}; vocabulary {V}\n")
-    assert " 2.0 epochs" in stderr
+    assert " 2.00 epochs" in stderr and "would read it all" not in stderr
+
+
+def test_a_run_that_reads_part_of_its_text_says_how_to_read_it_all():
+    stderr = run_main(run_gpt, "train", *TINY_FLAGS, "--batch-size=5")[2]
+    assert "This reads 3.0% of the text. --steps 135 would read it all." in stderr
 
 
 def test_help_describes_the_subcommands_and_gives_defaults():
@@ -1413,11 +1509,6 @@ def test_a_terminal_gets_a_progress_line(capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     gpt.train(build_model(), TOKENIZER, ENGLISH)
     assert re.search(r"step 3/4, \d+ s left *\r", capsys.readouterr().err)
-
-
-def test_cuda_without_a_gpu_says_what_to_install():
-    with patch("torch.cuda.device_count", return_value=0):
-        assert "CUDA build of torch" in run_train("--device=cuda")
 
 
 def test_the_readmes_python_example_runs_beside_a_lone_copy():
@@ -1738,15 +1829,28 @@ def test_a_server_that_cannot_start_says_why_in_one_line(arguments, message):
 
 
 @needs_posix
-def test_sigterm_ends_the_server_while_a_body_stalls(checkpoint):
+def test_requests_that_outlast_the_shutdown_get_the_json_error_and_no_traceback(checkpoint, capfd):
+    Path("slow.py").write_text(
+        "import runpy, time, gpt\n"
+        "gpt.sample_token = lambda *_: time.sleep(0.1) or 0\n"
+        "runpy.run_module('openai_api', run_name='__main__')\n"
+    )
     with (
-        start_server(checkpoint, "serve.py") as (client, process),
-        socket.create_connection(("127.0.0.1", client.base_url.port)) as connection,
+        start_server(checkpoint, Path("slow.py").resolve()) as (client, process),
+        socket.create_connection(("127.0.0.1", client.base_url.port)) as stalled,
+        ThreadPoolExecutor() as pool,
     ):
-        connection.sendall(b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
-        assert client.get("/health").status_code == 200
-        process.terminate()
+        stalled.sendall(b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
+        whole = pool.submit(client.post, "/generate", json=dict(prompt="O", max_new_tokens=4096))
+        with client.stream("POST", "/v1/completions", json=dict(prompt="O", max_tokens=4096, stream=True)) as streamed:
+            events = filter(None, streamed.iter_lines())
+            assert all('"text"' in next(events) for _ in range(5))
+            process.terminate()
+            assert "shutting down" in list(events)[-1]
+        assert (whole.result().status_code, whole.result().json()) == (503, {"detail": "the server is shutting down"})
+        assert stalled.recv(99).startswith(b"HTTP/1.1 503")
         assert process.wait(timeout=30) == -signal.SIGTERM  # uvicorn raises it again after its shutdown
+    assert "Traceback" not in capfd.readouterr().err
 
 
 # ==== examples/openai_api.py ==========================================================================================

@@ -1,6 +1,7 @@
 """Measure the figures in docs/benchmarks.md. Run one at a time, on an otherwise idle machine.
 
     python examples/benchmark.py train --data FILE --seeds 3 [--script examples/bpe.py] [flags of gpt.py train]
+    python examples/benchmark.py grid --data FILE [flags of gpt.py train]
     python examples/benchmark.py ablation|startup|kills --data FILE
     python examples/benchmark.py sample|serve|soak|batch --checkpoint out/best.pt
 
@@ -10,6 +11,7 @@ It needs Linux or macOS, and writes only to a temporary directory.
 import argparse
 import contextlib
 import json
+import math
 import operator
 import os
 import random
@@ -25,7 +27,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.client import HTTPConnection
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +103,24 @@ def benchmark_ablation(options: Options) -> None:
         model = gpt.GPT(replace(config, steps=steps, eval_every=steps), len(tokenizer.vocabulary))
         loss = gpt.train(model, tokenizer, text)[-1]["val_loss"]
         print(f"{flags}: {loss:.3f} after {steps} steps", flush=True)
+
+
+def benchmark_grid(options: Options) -> None:
+    """Compare the scaling rule's choice with half and twice its steps and weight decay, with and without dropout."""
+    flags = vars(gpt.build_parser()[0].parse_args(["train", f"--data={options.data}", *options.flags]))
+    del flags["run"]
+    text, config = gpt.read_inputs(**flags)
+    tokenizer = gpt.Tokenizer(text)
+
+    def measure_loss(step_factor: float, decay_factor: float, dropout: float) -> tuple:
+        steps = round(config.steps * step_factor)
+        variant = replace(config, steps=steps, weight_decay=config.weight_decay * decay_factor, dropout=dropout, out="")
+        variant = replace(variant, eval_every=math.ceil(config.eval_every * step_factor))
+        log = gpt.train(gpt.GPT(variant, len(tokenizer.vocabulary)), tokenizer, text)
+        return round(min(entry["val_loss"] for entry in log), 3), steps, variant.weight_decay, dropout
+
+    best = min(measure_loss(*point) for point in product((0.5, 2), (0.5, 2), (0, 0.2)))
+    print(f"(loss, steps, decay, dropout): the rule {measure_loss(1, 1, config.dropout)}, the grid's best {best}")
 
 
 def benchmark_startup(options: Options) -> None:
@@ -230,7 +250,7 @@ def main() -> None:
     parser.add_argument("--script", default="gpt.py", help="the script whose train command is timed")
     parser.add_argument("--seeds", type=int, default=1)
     options, flags = parser.parse_known_args()
-    if flags and options.benchmark != "train":
+    if flags and options.benchmark not in ("train", "grid"):
         parser.error(f"unknown flags: {flags}")
     options.flags = flags
     options.data = options.data.resolve()

@@ -82,6 +82,8 @@ async def stream_events(header: dict, choices: AsyncIterator[dict], usage: dict[
         yield "data: [DONE]\n\n"
     except HTTPException as error:  # the status has been sent, so the stream has to report it
         yield f"data: {json.dumps(build_error(error))}\n\n"
+    except asyncio.CancelledError:
+        yield f"data: {json.dumps(build_error(serve.SHUTDOWN))}\n\n"
 
 
 @router.post("/completions", **serve.ROUTE_OPTIONS)
