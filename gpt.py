@@ -3,7 +3,7 @@
     python gpt.py train
     python gpt.py sample --prompt "Romeo"
 
-Read from here to the end of `train`: that is the whole GPT. The rest of the file operates it.
+Read from here to the end of `train`: that is the GPT. The rest of the file makes it fast and safe to operate.
 
 A tensor is an array of numbers, and the comments give its shape in these letters:
 
@@ -213,7 +213,7 @@ class PreNorm(nn.LayerNorm):
             return x
 
         # Token shift. The previous token matters most, so mix it in here, and attention need not learn to find it.
-        # The padding puts zeros before the first token, and drops the last.
+        # The padding makes previous[:, t] equal to x[:, t - 1], and zero for t = 0.
         previous = cache[self] if cache and self in cache else F.pad(x, (0, 0, 1, -1))  # (B, T, C)
         if cache is not None:
             cache[self] = x[:, -1:]
@@ -239,9 +239,10 @@ class CausalSelfAttention(nn.Module):
         H = self.config.n_head
         D = C // H
 
-        # One matrix gives 3C numbers for each token. Cut them into H queries, H keys and H values of D channels.
+        # One matrix gives 3C numbers for each token. `view` cuts them into 3H vectors of D channels, and `transpose`
+        # moves those to dimension 1, which then holds H queries, H keys and H values.
         heads = self.qkv(x).view(B, T, 3 * H, D).transpose(1, 2)  # (B, 3H, T, D)
-        qk, v = heads.tensor_split([2 * H], dim=1)  # the first 2H heads, and the last H
+        qk, v = heads.tensor_split([2 * H], dim=1)  # the queries and keys, and the values
 
         # Two refinements treat queries and keys alike. QK norm bounds the scores, which allows a higher learning rate.
         if self.config.qk_norm:
@@ -269,7 +270,7 @@ def compute_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     scores = q / math.sqrt(q.size(3)) @ k.mT  # (B, H, T, D) @ (B, H, D, T) = (B, H, T, T)
 
     # The causal mask is -inf wherever the key comes after the query, or a token could read what it has to predict.
-    # That is above the diagonal, which moves right if there are keys from a cache.
+    # For T = 3 it is [[0, -inf, -inf], [0, 0, -inf], [0, 0, 0]]. Keys from a cache add columns of zeros on the left.
     cached_count = k.size(2) - q.size(2)
     mask = scores.new_full(scores.shape[2:], -math.inf).triu(1 + cached_count)
 
@@ -287,7 +288,7 @@ def compute_rope_frequencies(config: Config, base: float = 10_000) -> Tensor:
     D = config.n_embd // config.n_head
     frequencies = base ** -(torch.arange(0, D, 2) / D)  # radians per position, from 1 down to about 1 / base
 
-    # The first channel of a pair gets the negative angle. As sin(-t) = -sin(t), that makes apply_rope's subtraction.
+    # The first channel of a pair gets the negative angle. As sin(-t) = -sin(t), it gets a cos - b sin below.
     return torch.cat([-frequencies, frequencies])  # (D,)
 
 
@@ -366,7 +367,8 @@ def get_batches(ids: Tensor, step: int, config: Config) -> Tensor:
     """Return the windows of text that this step learns from: (grad_accum, B, T + 1)."""
     windows = ids.unfold(0, config.block_size + 1, 1)  # every run of T + 1 consecutive ids, without copying
 
-    # Number the windows that training reads. Each of WORLD_SIZE processes takes its share; a lone one has RANK 0.
+    # In effect, this selects windows at random. First number them in the order that training reads them. Several
+    # processes share the numbers; with one process, WORLD_SIZE is 1 and RANK is 0.
     window_count = config.grad_accum * config.batch_size
     window_numbers = torch.arange(window_count).double() + ((step - 1) * WORLD_SIZE + RANK) * window_count
 
@@ -439,7 +441,7 @@ class Optimizer:
 
             mean.lerp_(grad, 1 - beta1)  # mean = beta1 * mean + (1 - beta1) * grad
             if group["muon"]:
-                update = orthogonalize(grad.lerp(mean, beta1))
+                update = orthogonalize(grad.lerp(mean, beta1))  # Nesterov momentum: count the newest gradient again
             else:
                 # Both averages start at zero, and dividing by 1 - beta**step corrects that bias.
                 mean_square.lerp_(grad * grad, 1 - beta2)
@@ -455,13 +457,14 @@ class Optimizer:
 def orthogonalize(x: Tensor) -> Tensor:
     """Muon's update. A gradient matrix is a sum of simple patterns, whose strengths are called its singular values.
 
-    A few strong patterns dominate. This gives all of them a strength near 1, so that the weak ones are learned too.
+    A few strong patterns dominate. This gives all of them about the same strength, so that weak ones are learned too.
     """
     _, row_count, column_count = x.shape  # a stack of matrices
-    if row_count > column_count:  # the transpose is cheaper to work on
+    if row_count > column_count:  # the transpose is cheaper, and the factor keeps the entries' size
         return orthogonalize(x.mT).mT * math.sqrt(row_count / column_count)
 
-    # The Newton-Schulz iteration x = a x + (b gram + c gram @ gram) @ x drives every singular value toward 1.
+    # The Newton-Schulz iteration x = a x + (b gram + c gram @ gram) @ x drives the singular values to about 1.
+    # m.baddbmm(p, q, beta=b, alpha=c) is b * m + c * (p @ q), in one operation.
     a, b, c = 3.4445, -4.775, 2.0315
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(5):
@@ -492,8 +495,8 @@ def train(model: GPT, tokenizer: Tokenizer, text: str) -> list[dict]:
         # `run` holds the ids of split_text's two parts. It also resumes, logs and saves.
         run = Run(model, tokenizer, text, optimizer, scaler)
 
-        # compute_gradients reads `batches`, and adds to `loss_sum` for the log. Both only change in place, since a GPU
-        # can record that function once as a CUDA graph and then replay it, much faster, on the same memory.
+        # compute_gradients, below, reads `batches` and adds to `loss_sum`. These two tensors are only ever updated in
+        # place, because a CUDA graph (a recording of that function, which a GPU replays faster) reuses their memory.
         batches = get_batches(run.train_ids, 1, config).to(device)
         loss_sum = torch.zeros((), device=device)
         wrapped_model = wrap_model(model)  # the model itself, unless it is compiled or runs in several processes
@@ -515,6 +518,7 @@ def train(model: GPT, tokenizer: Tokenizer, text: str) -> list[dict]:
             compute_gradients = capture_graph(compute_gradients)
             loss_sum.zero_()
 
+        # The training loop.
         for step in range(run.step + 1, config.steps + 1):
             seed_device(device, hash((config.seed, step, RANK)))  # so that a resumed run repeats its dropout
             batches.copy_(get_batches(run.train_ids, step, config), non_blocking=batches.is_cuda)
@@ -524,7 +528,7 @@ def train(model: GPT, tokenizer: Tokenizer, text: str) -> list[dict]:
             scaler.unscale_(optimizer)
             grad_norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
-            # Update the weights: the scaler calls optimizer.step, unless fp16 overflowed. autocast is for Muon.
+            # Update the weights. This is optimizer.step(step, lr, config), which the scaler skips if fp16 overflowed.
             with autocast:
                 scaler.step(optimizer, step, get_learning_rate(step, config), config)
             scaler.update()
@@ -541,7 +545,7 @@ def train(model: GPT, tokenizer: Tokenizer, text: str) -> list[dict]:
     return run.log
 
 
-# The GPT ends here. What follows makes it fast and safe to operate.
+# The GPT ends here. What follows operates it.
 
 # ==== Fast sampling: many prompts in one batch, and a cache so that the model reads each token once ===================
 #
