@@ -881,8 +881,8 @@ def configure(text: str, preset: str = "fast", **flags: Any) -> Config:
     config = replace(base, **{"batch_size": batch_size} | flags)
 
     # A tenth of the text gets a fifth of the tokens, and so twice the epochs (passes over the text). Below 30,000
-    # characters, more epochs would only memorize, so `shortness` turns that growth into weight decay instead. Past
-    # 4 million, a run grows no longer.
+    # characters, more epochs would only memorize, so `shortness` cancels that growth. Past 4 million,
+    # a run grows no longer.
     shortness = max(1, 30_000 / length) ** 0.33
     token_budget = base.steps * base.batch_size * base.block_size * min(length / 1e6, 4) ** 0.67 / shortness
 
@@ -891,9 +891,10 @@ def configure(text: str, preset: str = "fast", **flags: Any) -> Config:
     epochs = steps * count_step_tokens(config) / length
 
     # A model memorizes sooner with more epochs, more parameters for each character, and more distinct characters.
-    # Weight decay grows as the square root, the cube root and the fourth root of these.
+    # Weight decay grows as the square root, the cube root and the fourth root of these. The last counts for more in a
+    # short text, where most characters of a large alphabet occur only once or twice.
     capacity = count_block_parameters(config) / length
-    decay = 0.0358 * epochs**0.5 * capacity**0.33 * len(set(text[: 10**6])) ** 0.25 * shortness
+    decay = 0.0636 * epochs**0.5 * capacity**0.33 * (len(set(text[: 10**6])) / 10) ** (shortness / 4)
 
     # Dropout is 0.1 from 5 epochs, 0.2 from 20, 0.3 from 45 and 0.4 from 80. A model with under 5 parameters for each
     # character can memorize little, so its epochs count for far less.
@@ -902,7 +903,7 @@ def configure(text: str, preset: str = "fast", **flags: Any) -> Config:
 
     # A run has five evaluations, or one in two epochs.
     scaled = dict(steps=steps, dropout=dropout, eval_every=min(math.ceil(steps / max(epochs / 2, 5)), 500))
-    scaled |= dict(weight_decay=round(min(max(decay, 0.05), 10), 2), lr=0.015 if config.muon else 0.002)
+    scaled |= dict(weight_decay=round(min(max(decay, 0.05), 15), 2), lr=0.015 if config.muon else 0.002)
     return replace(config, **scaled | flags)
 
 

@@ -193,7 +193,7 @@ def make_text(length, vocab_size):
     [
         (30_000, 64, (4, 504, 0.87, 0.1)),
         (29_265, 2579, (4, 492, 2.24, 0.1)),
-        (10_000, 1292, (3, 224, 3.82, 0.1)),
+        (10_000, 1292, (3, 224, 4.52, 0.1)),
         (200_000, 96, (8, 899, 0.38, 0)),
         (855_342, 4532, (15, 1269, 0.48, 0)),
         (1_115_394, 65, (16, 1421, 0.15, 0)),
@@ -216,7 +216,7 @@ def test_a_shorter_text_gets_fewer_steps_and_more_regularization(preset):
 def test_the_real_length_of_a_short_text_counts(length):
     config = gpt.configure(make_text(length, 65), block_size=8)
     assert config.steps * config.batch_size * config.block_size / length == pytest.approx(8.6, abs=0.1)
-    assert gpt.configure(make_text(length + 2000, 65)).weight_decay < config.weight_decay <= 10
+    assert gpt.configure(make_text(length + 2000, 65)).weight_decay < config.weight_decay <= 15
 
 
 @pytest.mark.parametrize(
