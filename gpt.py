@@ -609,14 +609,17 @@ def get_position_ids(ids: Tensor, cache: dict | None, config: Config) -> Tensor:
 
 def update_kv_cache(layer: CausalSelfAttention, k: Tensor, v: Tensor, cache: dict) -> tuple:
     """Store the new keys and values, and return all that are stored. Those of earlier tokens never change."""
-    B, H, T, D = k.shape
-    if layer not in cache:
-        cache[layer] = k.new_empty(B, 2, H, layer.config.block_size, D)
+    new = torch.stack([k, v], dim=1)  # (B, 2, H, T, D)
+    stored = cache.setdefault(layer, new)
+    block_size = layer.config.block_size
 
-    # Once the slots are full, the newest token replaces the oldest. With RoPE, their order does not matter.
-    slot = (cache["length"] - T) % layer.config.block_size
-    cache[layer].narrow(3, slot, T).copy_(torch.stack([k, v], dim=1))
-    return cache[layer][..., : cache["length"], :].unbind(1)
+    # The slots double as they fill, up to block_size. Then the newest token replaces the oldest: with RoPE, their
+    # order does not matter.
+    slot = (cache["length"] - k.size(2)) % block_size
+    if slot == stored.size(3):
+        stored = cache[layer] = F.pad(stored, (0, 0, 0, min(slot, block_size - slot)))
+    stored.narrow(3, slot, k.size(2)).copy_(new)
+    return stored[..., : cache["length"], :].unbind(1)
 
 
 # ==== Text files and checkpoints ======================================================================================
@@ -689,16 +692,20 @@ def read_checkpoint(path: str | Path, required_key: str = "weights") -> dict:
     return checkpoint
 
 
+def load_weights(model: GPT, weights: dict) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:  # it names the layers that differ
+        raise ValueError(f"the checkpoint has other layers: see docs/guide.md#change-a-layer. {error}") from None
+
+
 def load(path: str | Path, device: str = "cpu") -> tuple[GPT, Tokenizer]:
     checkpoint = read_checkpoint(path)
     vocabulary = checkpoint["vocabulary"]
-    require(max(map(len, vocabulary)) == 1, f"{path} has subwords: use examples/bpe.py")
+    require(max(map(len, vocabulary)) == 1, f"{path} has subwords: use the script that trained it, in examples/")
 
     model = GPT(Config(**checkpoint["config"]), len(vocabulary))
-    try:
-        model.load_state_dict(checkpoint["weights"])
-    except RuntimeError as error:  # it names the layers that differ
-        raise ValueError(f"{path} has other layers: see docs/guide.md#change-a-layer. {error}") from None
+    load_weights(model, checkpoint["weights"])
     return model.to(get_device(device)).eval(), Tokenizer(vocabulary)
 
 
@@ -761,7 +768,7 @@ class Run:
         self.step = self.log[-1]["step"]
         require(self.config.steps >= self.step, f"steps must be at least {self.step}, which the run has taken")
 
-        self.model.load_state_dict(checkpoint["weights"])
+        load_weights(self.model, checkpoint["weights"])
         for moments, saved_moments in zip(self.moments, checkpoint["moments"], strict=True):
             moments.copy_(saved_moments)
         self.scaler.load_state_dict(checkpoint["scaler"] or self.scaler.state_dict())  # only fp16 saves a state

@@ -150,7 +150,7 @@ def check_key(request: Request) -> None:
         return check_loopback(request)
 
     scheme, _, token = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-    has_key = scheme.lower() == b"bearer" and secrets.compare_digest(token, key.encode())
+    has_key = scheme.lower() == b"bearer" and secrets.compare_digest(token.lstrip(b" "), key.encode())
     path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
     if not has_key and path not in ("/health", "/docs", "/openapi.json"):
         raise HTTPException(401, "wrong key", {"WWW-Authenticate": "Bearer"})

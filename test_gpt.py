@@ -43,20 +43,24 @@ from hypothesis import given, settings, strategies
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+import adapters
 import batch
 import bpe
 import common
+import decoding
 import evaluate
 import finetune
 import gpt
 import gpt2
 import gqa
 import lora
+import models
 import moe
 import openai_api
 import prepare
 import serve
 import visualize
+from language_model import LanguageModel
 
 ROOT = Path(__file__).parent
 CORPUS = gpt.read_text(ROOT / "input.txt")
@@ -611,6 +615,16 @@ def test_finished_rows_leave_the_batch():
     assert batch_sizes == [4, 2, 1, 1, 1]
 
 
+def test_the_cache_grows_with_the_text_and_stops_at_the_context():
+    model = build_model(block_size=20)
+    cache = {}
+    slot_counts = set()
+    for _ in range(50):
+        model(make_ids(1, 1), cache)
+        slot_counts.add(cache[model.blocks[0].attention].size(3))
+    assert slot_counts == {1, 2, 4, 8, 16, 20}
+
+
 def test_a_row_ends_and_leaves_the_batch_once_it_has_generated_its_stop_string():
     model = randomize_weights(build_model())
     sampling = gpt.Sampling(30, temperature=9, seed=1)
@@ -746,7 +760,7 @@ def test_a_released_checkpoint_still_gives_its_seeded_text():
 
 def test_a_released_subword_checkpoint_still_gives_its_ids_logits_and_seeded_text():
     path = ROOT / "docs" / "format-2-subwords.pt"
-    model, tokenizer = bpe.load(path)
+    model, tokenizer = vars(bpe.load(path)).values()
     assert tokenizer.encode("abca किताब का।\n").tolist() == [13, 12, 10, 7, 9, 8, 12, 15]
     assert_close(model(tokenizer.encode("abca")[None])[0, -1, :4], torch.tensor([0.3182, 0.27077, 0.32298, 0.30501]))
     stdout = run_main(bpe.main, "sample", "--checkpoint", path, "--prompt=abca a", "--max-new-tokens=12", "--seed=5")[1]
@@ -1559,6 +1573,7 @@ def test_the_tutorial_is_stored_without_outputs_and_runs():
 
 
 # ==== serve.py ========================================================================================================
+END_OF_TEXT = "<|endoftext|>"
 SUBWORD_TEXT = CORPUS[:60_000] + CHINESE * 4
 SUBWORDS = bpe.BPETokenizer(CHINESE * 4 + SUBWORD_TEXT)
 
@@ -1574,7 +1589,7 @@ def subword_checkpoint(tmp_path_factory):
 def gpt2_directory(tmp_path_factory):
     """A tiny GPT-2 with random weights, saved by transformers. Its tokens are the 256 bytes, "th" and end-of-text."""
     directory = tmp_path_factory.mktemp("gpt2")
-    tokens = [*bytes_to_unicode().values(), "th", gpt2.END_OF_TEXT]
+    tokens = [*bytes_to_unicode().values(), "th", END_OF_TEXT]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     transformers.GPT2Tokenizer(vocab=vocabulary, merges=[("t", "h")]).save_pretrained(directory)
     config = transformers.GPT2Config(vocab_size=258, n_positions=32, n_embd=16, n_layer=2, n_head=2)
@@ -1726,6 +1741,7 @@ def test_with_no_key_only_loopback_clients_and_hosts_are_served(any_app):
 def test_with_a_key_everything_but_health_and_docs_needs_it(any_app, monkeypatch):
     monkeypatch.setenv("GPT_API_KEY", "secret")
     statuses = {b"": 401, b"Bearer secre": 401, b"Bearer \xe9": 401, b"Basic secret": 401, b"Bearer secret": 200}
+    statuses[b"bearer  secret"] = 200
     with connect_in_process(any_app, "192.0.2.1", root_path="/api") as client:
         assert [client.get(path).status_code for path in ("/health", "/api/health", "/api/docs")] == [200] * 3
         for token, status in statuses.items():
@@ -1879,7 +1895,7 @@ def test_the_openai_client_gets_the_same_text_whole_and_streamed(checkpoint):
 
 @pytest.fixture
 def openai_client(checkpoint):
-    with connect_in_process(openai_api.create_app(serve.load_source(checkpoint))) as client:
+    with connect_in_process(openai_api.create_app(models.load(checkpoint))) as client:
         yield client
 
 
@@ -1902,6 +1918,21 @@ def test_a_list_of_prompts_gets_a_choice_for_each(openai_client, checkpoint):
     expected = [generate_text(checkpoint, prompt, seed=1, max_new_tokens=16) for prompt in ("Romeo", "O")]
     assert [(choice["index"], choice["text"]) for choice in response["choices"]] == list(enumerate(expected))
     assert response["usage"]["total_tokens"] == 6 + 32
+
+
+def test_a_null_prompt_is_an_empty_one(openai_client, checkpoint):
+    response = openai_client.post("/v1/completions", json=dict(prompt=None, seed=1)).json()
+    assert response["choices"][0]["text"] == generate_text(checkpoint, "", seed=1, max_new_tokens=16)
+
+
+def test_the_end_of_text_token_gives_the_finish_reason_stop(gpt2_directory):
+    with (
+        connect_in_process(openai_api.create_app(models.load(gpt2_directory))) as client,
+        patch("gpt.sample_token", side_effect=[256, 257]),
+    ):
+        response = client.post("/v1/completions", json=dict(prompt="the")).json()
+    assert (response["choices"][0]["text"], response["choices"][0]["finish_reason"]) == ("th", "stop")
+    assert response["usage"] == dict(prompt_tokens=2, completion_tokens=1, total_tokens=3)
 
 
 def test_openai_errors_have_its_format_and_its_routes_take_a_key_in_the_docs_page(openai_client):
@@ -1938,6 +1969,12 @@ def test_subwords_substitute_variants_and_name_unknown_characters():
         SUBWORDS.encode("the 你")
 
 
+def test_combining_marks_stay_in_their_word():
+    tokenizer = bpe.BPETokenizer("यह किताब अच्छी है।\n" * 100)
+    reloaded = bpe.BPETokenizer(tokenizer.vocabulary)
+    assert [tokenizer.decode([index]) for index in reloaded.encode(" किताब है।\n")] == [" किताब", " है", "।\n"]
+
+
 def test_a_subword_run_logs_nats_per_character_resumes_and_samples():
     Path("input.txt").write_text(CORPUS[:60_000], "utf-8")
     flags = ["train", *TINY_FLAGS, "--subwords=40", "--precision=fp32"]
@@ -1946,13 +1983,13 @@ def test_a_subword_run_logs_nats_per_character_resumes_and_samples():
     assert "--subwords" in run_main(bpe.main, "train", "--resume", "--subwords=9")[0]
     assert not run_main(bpe.main, "train", "--resume")[0] and not run_main(bpe.main, *flags, "--out=expected")[0]
     assert_close(load_weights(), load_weights("expected/last.pt"), 0)
-    model, tokenizer = bpe.load("out/last.pt")
+    model, tokenizer = vars(bpe.load("out/last.pt")).values()
     val_ids = tokenizer.encode(CORPUS[54_000:60_000])
     assert len(val_ids) < 5500
     assert read_log()[-1]["val_loss"] == pytest.approx(gpt.evaluate(model, val_ids) * len(val_ids) / 6000)
     stdout = run_main(bpe.main, "sample", "--prompt=Rom", "--max-new-tokens=50", "--seed=1")[1]
     assert stdout.startswith("Rom") and len(stdout) > 54
-    assert "examples/bpe.py" in run_main(run_gpt, "sample")[0] and "examples/bpe.py" in run_resume()
+    assert "has subwords" in run_main(run_gpt, "sample")[0] and "has subwords" in run_resume()
 
 
 def test_a_text_with_little_to_merge_trains_like_characters():
@@ -1973,8 +2010,9 @@ def test_token_healing_samples_each_tokenization_with_its_probability():
     tokenizer = bpe.BPETokenizer(["a", "b", "c", "ab", "abc", "bc"])
     model = build_model(text="abcdef")
     probabilities = torch.tensor([0.1, 0.1, 0.1, 0.2, 0.3, 0.2])
-    model.forward = lambda ids: probabilities.log().expand(1, ids.size(1), 6)
-    extensions = [bpe.heal_prompt(model, tokenizer, [2, 3], gpt.Sampling(1, 1, seed=seed)) for seed in range(500)]
+    model.forward = lambda ids, cache: probabilities.log().expand(1, ids.size(1), 6)
+    heal = partial(decoding.heal_prompt, decoding.Predictor(model, 6), tokenizer, [2, 3])
+    extensions = [heal(gpt.Sampling(1, 1, seed=seed)) for seed in range(500)]
     assert set(extensions) == {"", "c"}  # "c" + "ab", or "c" + "abc"
     assert extensions.count("c") / 500 == pytest.approx(0.3 / (0.2 + 0.3), abs=0.06)
 
@@ -1986,8 +2024,12 @@ def test_a_prompt_that_ends_inside_a_token_is_continued_correctly():
     model = gpt.GPT(build_model(n_embd=32, steps=80, eval_every=80, weight_decay=0).config, len(tokenizer.vocabulary))
     gpt.train(model, tokenizer, text)
     prompts = ["this\nFirst Citiz", "Citizen:\nWhat is ", "\nFirst Citizen:", "\nFirst Citizen", ""]
-    outputs = bpe.stream_healed(model, tokenizer, prompts, [gpt.Sampling(2, temperature=0)] * 4 + [gpt.Sampling(0)])
-    assert join_rows(outputs, 5) == ["en:\n", "this\n", "\nWhat", ":\nWhat", ""]
+    generate = LanguageModel(model, tokenizer).generate
+    texts = generate(prompts, [gpt.Sampling(2, temperature=0)] * 4 + [gpt.Sampling(0)])
+    assert texts == ["en:\n", "this\n", "\nWhat", ":\nWhat", ""]
+    stops = ["e", "n:", " Wh", "\nWh"]  # inside the healed token, across it, absent, and inside a later token
+    texts = generate([prompts[0]] * 4, [gpt.Sampling(3, temperature=0, stop=stop) for stop in stops])
+    assert texts == ["e", "en:", "en:\nWhat", "en:\nWh"]
     assert run_main(bpe.main, "sample", "--prompt", prompts[0], "--temperature=0")[1].startswith("this\nFirst Citizen:")
     with patch("uvicorn.run") as run:
         run_main(bpe.main, "serve")
@@ -1999,52 +2041,197 @@ def test_a_prompt_that_ends_inside_a_token_is_continued_correctly():
 # ==== examples/gpt2.py ================================================================================================
 def test_gpt2_logits_and_greedy_text_equal_those_of_transformers(gpt2_directory):
     reference = transformers.AutoModelForCausalLM.from_pretrained(gpt2_directory)
-    pretrained, tokenizer = gpt2.read_pretrained(str(gpt2_directory))
+    model, tokenizer, _ = vars(gpt2.load(gpt2_directory)).values()
     ids = tokenizer.encode("the 好")[None].long()
     assert ids[0].tolist() == transformers.AutoTokenizer.from_pretrained(gpt2_directory).encode("the 好")
-    assert_close(gpt2.convert_model(pretrained)(ids), reference(ids).logits)
+    assert_close(model(ids), reference(ids).logits)
     expected = reference.generate(ids, max_new_tokens=20, do_sample=False)[0, ids.size(1) :]
-    text = gpt.generate(*gpt2.load_for_sampling(str(gpt2_directory)), ["the 好"], gpt.Sampling(20, temperature=0))
-    assert text == [tokenizer.decode(expected)]
+    assert gpt.generate(model, tokenizer, ["the 好"], gpt.Sampling(20, temperature=0)) == [tokenizer.decode(expected)]
 
 
-def test_gpt2_encodes_a_long_text_in_chunks_without_changing_it(gpt2_directory):
-    tokenizer = gpt2.read_pretrained(str(gpt2_directory))[1]
-    assert tokenizer.encode(CORPUS[:250_000]).tolist() == tokenizer.pretrained.encode(CORPUS[:250_000])
+@pytest.mark.parametrize("newline", ["\n", " "])
+def test_gpt2_encodes_a_long_text_in_chunks_without_changing_it(gpt2_directory, newline):
+    tokenizer = gpt2.load(gpt2_directory).tokenizer
+    text = CORPUS[:250_000].replace("\n", newline)
+    expected = tokenizer.backend.encode(text)
+    with patch.object(tokenizer.backend, "encode", wraps=tokenizer.backend.encode) as encode:
+        assert tokenizer.encode(text).tolist() == expected and encode.call_count == 3
     assert tokenizer.encode("").tolist() == [257]
 
 
 def test_gpt2_streams_whole_characters_and_ends_at_the_end_of_text_token(gpt2_directory):
-    model, tokenizer = gpt2.load_for_sampling(str(gpt2_directory))
-    ids = tokenizer.encode(f"a 好{gpt2.END_OF_TEXT}b").tolist()
-    with patch("gpt.sample_token", side_effect=ids * 2):
-        outputs = list(gpt2.stream_text(model, tokenizer, ["O"], [gpt.Sampling(50)]))
-    assert [output[0] for output in outputs] == ["a", " ", "", "", "好", None]
+    loaded = gpt2.load(gpt2_directory)
+    ids = loaded.tokenizer.encode(f"a 好{END_OF_TEXT}b").tolist()
+    with patch("gpt.sample_token", side_effect=ids):
+        outputs = list(loaded.stream(["O"], [gpt.Sampling(50)]))
+    assert [output[0] for output in outputs] == ["a", " ", "", "", "好", None, None]
     with patch("gpt.sample_token", side_effect=ids):
         assert run_main(gpt2.main, "sample", "--model", gpt2_directory, "--prompt=O")[:2] == (None, "Oa 好\n")
 
 
+def test_gpt2_heals_a_prompt_that_ends_inside_a_token(gpt2_directory):
+    loaded = gpt2.load(gpt2_directory)
+    loaded.model.register_forward_hook(lambda _, __, logits: logits + 100 * (torch.arange(258) == 256))
+    assert loaded.generate(["a t"], [gpt.Sampling(2, temperature=0)]) == ["hth"]
+
+
+def copy_with_settings(directory, **settings):
+    shutil.copytree(directory, "other")
+    path = Path("other/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    return "other"
+
+
+def test_padding_rows_of_the_embedding_are_never_sampled(gpt2_directory):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(gpt2_directory)
+    reference.resize_token_embeddings(1024, mean_resizing=False)
+    reference.save_pretrained(copy_with_settings(gpt2_directory))
+    flags = ["--model=other", "--top-k=0", "--temperature=99", "--max-new-tokens=25", "--prompt=t", "--seed=1"]
+    error, stdout, _ = run_main(gpt2.main, "sample", *flags)
+    assert not error and len(stdout) > 5
+
+
+@pytest.mark.parametrize("setting", [dict(activation_function="relu"), dict(n_inner=8), dict(n_layer=3)], ids=str)
+def test_gpt2_refuses_other_formulas_and_missing_weights_by_name(gpt2_directory, setting):
+    error = run_main(gpt2.main, "sample", "--model", copy_with_settings(gpt2_directory, **setting))[0]
+    assert ("lacks the weights ['transformer.h.2" if "n_layer" in setting else next(iter(setting))) in error
+
+
+def test_a_tokenizer_that_is_not_byte_level_is_refused_at_loading(gpt2_directory):
+    tokenizer = transformers.BertTokenizer(vocab={"[UNK]": 0, "好": 1})
+    tokenizer.save_pretrained(copy_with_settings(gpt2_directory))
+    assert "not byte-level: its decoder is WordPiece" in run_main(gpt2.main, "sample", "--model=other")[0]
+
+
 @pytest.mark.parametrize("flags", [[], ["--lora-rank=2"]], ids=["full", "lora"])
 def test_gpt2_finetune_writes_a_better_model_that_transformers_loads(gpt2_directory, flags):
-    command = ["finetune", "--model", gpt2_directory, "--data=input.txt", "--out=tuned", "--steps=20", "--lr=0.02"]
-    error, stdout, stderr = run_main(gpt2.main, *command, *flags)
-    assert not error and "val_loss" in stderr and "--resume" not in stderr
+    Path("other.txt").write_text(ENGLISH, "utf-8")
+    command = ["finetune", "--model", gpt2_directory, "--data=other.txt", "--out=tuned", "--steps=20", "--lr=0.02"]
+    error, stdout, stderr = run_main(gpt2.main, *command, "--precision=fp32", *flags)
+    assert not error and "data='other.txt'" in stderr and [entry["step"] for entry in read_log("tuned")][:2] == [0, 5]
     ids = transformers.AutoTokenizer.from_pretrained("tuned")(ENGLISH[5400:], return_tensors="pt").input_ids[0]
     windows = ids.unfold(0, 33, 32)
     losses = []
     for directory in (gpt2_directory, "tuned"):
         logits = transformers.AutoModelForCausalLM.from_pretrained(directory)(windows[:, :-1]).logits
-        losses.append(F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()).item())
-    assert find_numbers(stdout) == pytest.approx(losses, abs=2e-3) and losses[1] < losses[0] - 0.2
+        losses.append(F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten()).item() * len(ids) / 600)
+    assert find_losses(stdout) == pytest.approx(losses, abs=2e-3) and losses[1] < losses[0] - 0.2
     before = snapshot_files()
-    assert "already exists" in run_main(gpt2.main, *command)[0] and snapshot_files() == before
-    assert not run_main(gpt2.main, "sample", "--model=tuned", "--max-new-tokens=40")[0]
+    assert "holds a run" in run_main(gpt2.main, *command)[0] and snapshot_files() == before
 
 
-def test_gpt2_refuses_a_model_with_other_formulas(gpt2_directory):
-    shutil.copytree(gpt2_directory, "other")
-    Path("other/config.json").write_text(Path("other/config.json").read_text().replace("gelu_new", "relu"))
-    assert "activation_function" in run_main(gpt2.main, "sample", "--model=other")[0]
+def test_evaluate_agrees_with_transformers_on_the_same_windows(gpt2_directory):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(gpt2_directory)
+    text = ENGLISH[:200] + "好"
+    ids = transformers.AutoTokenizer.from_pretrained(gpt2_directory).encode(text)
+    total = 0
+    for window in map(torch.tensor, [[257, ids[0]], *(ids[start : start + 33] for start in range(0, len(ids), 32))]):
+        total += F.cross_entropy(reference(window[None, :-1]).logits[0], window[1:], reduction="sum").item()
+    assert evaluate.score_text(models.load(gpt2_directory), text)["nats_per_char"] == pytest.approx(total / 201)
+
+
+# ==== Every job on every kind of model ================================================================================
+@pytest.fixture(params=["checkpoint", "subword_checkpoint", "gpt2_directory"])
+def any_model(request):
+    return str(request.getfixturevalue(request.param))
+
+
+def find_losses(stdout):
+    return find_numbers(re.search("nats per character: .* before, .* after", stdout)[0])
+
+
+def generate_with_loader(name, prompt, **sampling):
+    return models.load(name).generate([prompt], [gpt.Sampling(**sampling)])[0]
+
+
+def check_evaluate(name):
+    loaded = models.load(name)
+    ids = loaded.tokenizer.encode(ENGLISH)
+    report = json.loads(run_main(evaluate.main, "--checkpoint", name, "--data=input.txt", "--json")[1])
+    assert report["nats_per_char"] == pytest.approx(gpt.evaluate(loaded.model, ids) * len(ids) / 6000, abs=0.02)
+    assert report["scored_characters"] == 6000
+
+
+def check_finetuning(main, name):
+    Path("new.txt").write_text("Ωμέγα and Romeo\n" * 100, "utf-8")
+    flags = ["--checkpoint", name, "--data=new.txt", "--out=tuned", "--steps=30", "--lr=0.03", "--precision=fp32"]
+    before, after = find_losses(run_main(main, *flags)[1])
+    loaded = models.load("tuned")
+    val_ids = loaded.tokenizer.encode("Ωμέγα and Romeo\n" * 10)
+    assert before - 0.3 > after == pytest.approx(gpt.evaluate(loaded.model, val_ids) * len(val_ids) / 160, abs=1e-3)
+
+
+def check_batch(name):
+    Path("prompts").mkdir()
+    Path("prompts/a.txt").write_text("Romeo t")
+    assert "1 written" in run_batch(name)[2] and "1 skipped" in run_batch(name)[2]
+    expected = "Romeo t" + generate_with_loader(name, "Romeo t", seed=1, max_new_tokens=9)
+    assert Path("results/a.txt").read_bytes() == expected.encode()
+
+
+def check_visualize(name):
+    stdout = run_main(visualize.main, "--checkpoint", name, "--prompt=the cat")[1]
+    token_count = len(models.load(name).tokenizer.encode("the cat"))
+    assert re.search(rf"blocks.1.attention +\(1, {token_count - 1}, 16\)", stdout)
+    assert Path("inside.png").read_bytes().startswith(b"\x89PNG")
+
+
+def check_openai_api(name):
+    with patch("uvicorn.run") as run:
+        run_main(openai_api.main, "--checkpoint", name)
+    with connect_in_process(run.call_args.args[0]) as client:
+        response = client.post("/v1/completions", json=dict(prompt="the cat", max_tokens=5, seed=1)).json()
+    assert response["choices"][0]["text"] == generate_with_loader(name, "the cat", max_new_tokens=5, seed=1)
+    prompt_tokens = len(models.load(name).tokenizer.encode("the cat"))
+    assert response["usage"] == dict(prompt_tokens=prompt_tokens, completion_tokens=5, total_tokens=prompt_tokens + 5)
+
+
+JOBS = dict(evaluate=check_evaluate, batch=check_batch, visualize=check_visualize, openai_api=check_openai_api)
+JOBS |= dict(finetune=partial(check_finetuning, finetune.main), lora=partial(check_finetuning, lora.main))
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_each_job_works_with_each_kind_of_model(job, any_model):
+    JOBS[job](any_model)
+
+
+both_methods = pytest.mark.parametrize("method", [[], ["--lora-rank=2"]], ids=["full", "lora"])
+
+
+@both_methods
+def test_finetuning_never_hands_back_a_worse_model(any_model, method):
+    flags = ["--checkpoint", any_model, "--data=input.txt", "--out=tuned", "--steps=4", *method]
+    with patch("gpt.evaluate", side_effect=[3.0, 3.2, 3.1, 4.0, 5.0]):
+        stdout = run_main(finetune.main, *flags)[1]
+    assert "did not improve" in stdout and len(set(find_losses(stdout))) == 1
+    weights = {name: models.load(name).model.state_dict() for name in (any_model, "tuned", "tuned/last.pt")}
+    assert_close(weights["tuned"], weights[any_model], 0)
+    assert not torch.equal(*(weights[name]["blocks.0.attention.out.weight"] for name in ("tuned", "tuned/last.pt")))
+
+
+@both_methods
+@pytest.mark.parametrize("saved_file_count", [0, 1, 4])
+def test_interrupted_finetuning_ends_like_an_uninterrupted_one(any_model, method, saved_file_count):
+    Path("input.txt").write_text("Ω" + ENGLISH, "utf-8")
+    flags = ["--checkpoint", any_model, "--data=input.txt", "--steps=4", "--eval-every=2", *method]
+    run_main(finetune.main, *flags, "--out=expected")
+    with patch("os.fsync", side_effect=[None] * saved_file_count + [KeyboardInterrupt]):
+        assert "Stopped" in run_main(finetune.main, *flags, "--out=tuned")[0]
+    assert not run_main(finetune.main, *(["--resume"] if saved_file_count else flags), "--out=tuned")[0]
+    for name in ("best.pt", "last.pt"):
+        assert_close(load_weights(f"tuned/{name}"), load_weights(f"expected/{name}"), 0)
+
+
+def test_finetuning_overwrites_no_other_model(gpt2_directory, checkpoint):
+    shutil.copytree(gpt2_directory, "model")
+    before = snapshot_files()
+    assert "holds a run or a model" in run_main(lora.main, "--checkpoint", checkpoint, "--out=model")[0]
+    assert snapshot_files() == before
+
+
+@pytest.mark.parametrize("name", ["out", "out/best.pt", "input.txt/run"])
+def test_a_missing_run_is_not_taken_for_a_hub_name(name):
+    assert "no checkpoint" in run_main(models.main, "sample", "--checkpoint", name)[0]
 
 
 # ==== examples/prepare.py =============================================================================================
@@ -2138,8 +2325,9 @@ def find_numbers(text):
 def test_extending_the_vocabulary_leaves_the_old_logits_unchanged():
     model = randomize_weights(build_model())
     expected = model(make_ids(2, 8))
-    tokenizer = finetune.extend_vocabulary(model, TOKENIZER, "\t好O")
-    assert tokenizer.vocabulary == [*TOKENIZER.vocabulary, "\t", "好"]
+    loaded = LanguageModel(model, TOKENIZER)
+    loaded.extend_vocabulary("\t好O", seed=1)
+    assert loaded.tokenizer.vocabulary == [*TOKENIZER.vocabulary, "\t", "好"]
     assert_close(model(make_ids(2, 8))[..., :V], expected, 1e-6)
 
 
@@ -2155,17 +2343,19 @@ def test_finetune_writes_an_ordinary_run_that_starts_from_the_checkpoint(preset)
     assert read_log("tuned")[-1]["val_loss"] < read_log("tuned")[0]["val_loss"] - 1
     assert set(generate_text("tuned", "O春眠不觉晓，处处", temperature=0)) <= set(CHINESE)
     before = snapshot_files()
-    for flag, cause in {"--n-layer=3": "n_layer", "--out=out": "--checkpoint", "--seed=2": "holds a run"}.items():
-        assert cause in run_main(finetune.main, *flags, flag)[0] and snapshot_files() == before
+    for flag, cause in {"--n-layer=3 --out=new": "n_layer", "--out=out": "--checkpoint", "": "holds a run"}.items():
+        assert cause in run_main(finetune.main, *flags, *flag.split())[0] and snapshot_files() == before
 
 
-def test_finetune_defaults_to_a_lower_learning_rate_and_few_epochs(checkpoint):
+@pytest.mark.parametrize("block_size", [8, 128, 256, 1024])
+def test_finetune_defaults_to_a_lower_learning_rate_and_at_most_its_limit_of_epochs(block_size):
     Path("input.txt").write_text(CORPUS[:30_000], "utf-8")
-    with patch("gpt.train", return_value=[{"val_loss": 1.0}]) as train:
-        run_main(finetune.main, "--checkpoint", checkpoint, "--data=input.txt", "--out=tuned")
+    gpt.save("model.pt", build_model(block_size=block_size), TOKENIZER)
+    with patch("gpt.train", side_effect=KeyboardInterrupt) as train:
+        run_main(finetune.main, "--checkpoint=model.pt", "--data=input.txt", "--out=tuned")
     config = train.call_args.args[0].config
     assert config.lr == pytest.approx(0.005)
-    assert config.steps * config.batch_size * config.block_size / 30_000 == pytest.approx(2.2, abs=0.02)
+    assert 2.1 < config.steps * config.batch_size * config.block_size / 27_000 <= 2.2
 
 
 @pytest.mark.parametrize("length", [1, 2, 8, 9, 10, 17, 3000])
@@ -2231,6 +2421,14 @@ def test_batch_redoes_a_result_after_its_prompt_flags_or_checkpoint_changed(chec
     assert_results_are_current("model.pt", seed=2)
 
 
+def test_batch_never_replaces_a_result_that_was_edited(checkpoint, prompts):
+    run_batch(checkpoint)
+    Path("results/2.txt").write_text("my edit")
+    assert "5 skipped" in run_batch(checkpoint)[2]
+    assert "4 written, 1 failed" in run_batch(checkpoint, "--seed=2")[2]
+    assert Path("results/2.txt").read_text() == "my edit"
+
+
 def test_batch_cuts_a_result_before_a_stop_string(checkpoint, prompts):
     flags = dict(seed=1, max_new_tokens=200, temperature=99, top_k=0)
     run_batch(checkpoint, "--max-new-tokens=200", "--temperature=99", "--top-k=0", "--stop", r"\n")
@@ -2241,7 +2439,7 @@ def test_batch_cuts_a_result_before_a_stop_string(checkpoint, prompts):
 @seeded
 @given(strategies.lists(strategies.text("ab", max_size=3)), strategies.text("ab", min_size=1, max_size=4))
 def test_a_stop_string_is_found_however_the_text_is_divided(pieces, stop):
-    stop_filter = common.StopFilter([stop])
+    stop_filter = decoding.StopFilter([stop])
     assert "".join(map(stop_filter.feed, pieces)) + stop_filter.pending == "".join(pieces).partition(stop)[0]
 
 
@@ -2279,21 +2477,19 @@ def test_merged_lora_weights_give_the_adapted_logits_and_the_frozen_ones_did_not
     ids = make_ids(2, 8)
     frozen = [(parameter, parameter.clone()) for parameter in model.parameters()]
     before = model(ids)
-    lora.add_adapters(model, rank=2)
+    adapters.add_adapters(model, rank=2)
     assert torch.equal(model(ids), before)
     gpt.train(model, TOKENIZER, ENGLISH)
     adapted = model(ids)
     assert all(torch.equal(*pair) for pair in frozen) and not torch.allclose(adapted, before)
-    lora.merge_adapters(model)
-    gpt.save("merged.pt", model, TOKENIZER)
-    assert_close(gpt.load("merged.pt")[0](ids), adapted)
+    assert_close(models.load("out/last.pt").model(ids), adapted)
 
 
 def test_lora_learns_new_characters_and_reports_the_saved_models_loss():
     run_train("--out=base")
     Path("chinese.txt").write_text(CHINESE, "utf-8")
-    stdout = run_main(lora.main, "--checkpoint=base", "--data=chinese.txt", "--steps=80", "--out=adapted")[1]
-    _, before, after = find_numbers(stdout)
+    stdout = run_main(lora.main, "--checkpoint=base", "--data=chinese.txt", "--steps=120", "--out=adapted")[1]
+    before, after = find_losses(stdout)
     model, tokenizer = gpt.load("adapted")
     assert after == pytest.approx(gpt.evaluate(model, tokenizer.encode(CHINESE[936:])), abs=1e-3)
     assert after < 2 < before
@@ -2370,5 +2566,5 @@ def test_each_comparison_reports_the_losses_of_two_different_trained_models(scri
 def test_lora_with_no_checkpoint_trains_a_model_and_adapts_it_to_upper_case():
     with patch("common.CORPUS", Path("input.txt")):
         stdout = run_main(lora.main, "--steps=8")[1]
-    _, before, after = find_numbers(stdout)
+    before, after = find_losses(stdout)
     assert after < before and len(list(Path().glob("out-lora-*/best.pt"))) == 1 and not Path("out").exists()

@@ -7,12 +7,12 @@ python examples/bpe.py                          # trains on characters and on su
 """
 
 import math
-import random
 import re
 import sys
+import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -22,11 +22,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import commands
 import common
 import gpt
 import serve
+from language_model import LanguageModel
 
-WORD = re.compile(r" ?\w{1,15}| ?[^\w\s]{1,8}\n{0,2}|\s{1,16}")  # no token crosses from one of these to the next
 MAX_TOKEN_LENGTH = 16
 SUBWORDS = 1500
 MIN_COUNT = 40  # a rarer token could not be learned well, so a short text gets a small vocabulary
@@ -34,23 +35,33 @@ MIN_COMPRESSION = 1.5  # below this, as in Chinese, a larger vocabulary costs mo
 ROUNDS = 8
 
 
+def compile_word_pattern(characters: Iterable[str]) -> re.Pattern:
+    r"""Match words, punctuation and white space. No token is learned across two matches.
+
+    \w lacks the combining marks and joiners, with which scripts such as Devanagari write vowels, so add those given.
+    """
+    marks = "".join(c for c in characters if unicodedata.category(c).startswith("M") or c in "\u200c\u200d")
+    return re.compile(rf" ?[\w{marks}]{{1,15}}| ?[^\w\s{marks}]{{1,8}}\n{{0,2}}|\s{{1,16}}")
+
+
 def split_word(word: str, vocabulary: Container[str]) -> list[str]:
     """Take the longest token that starts the word, again and again."""
     tokens = []
-    while word:
-        token = word
+    start = 0
+    while start < len(word):
+        token = word[start : start + MAX_TOKEN_LENGTH]
         while token not in vocabulary:
             token = token[:-1]
         tokens.append(token)
-        word = word[len(token) :]
+        start += len(token)
     return tokens
 
 
 def learn_vocabulary(text: str, subwords: int) -> list[str]:
     """Start from characters, not bytes, so no token splits one. Each round adds the most frequent adjacent pairs."""
+    gpt.require(0 <= subwords <= 50_000, f"--subwords must be from 0 to 50000, not {subwords}")
     characters = sorted(set(text))
-    training_text = text[: min(len(text) * 9 // 10, 1_000_000)]
-    word_counts = Counter(WORD.findall(training_text))
+    word_counts = Counter(compile_word_pattern(characters).findall(gpt.split_text(text)[0][:1_000_000]))
     merged: list[str] = []
     for round_number in range(1, ROUNDS + 3):  # the last two rounds only replace tokens that longer ones made rare
         vocabulary = {*characters, *merged}
@@ -72,10 +83,13 @@ class BPETokenizer(gpt.Tokenizer):
     """Its vocabulary holds the characters, and then the subwords."""
 
     def __init__(self, source: str | list[str], subwords: int = SUBWORDS) -> None:  # a text, or a saved vocabulary
-        gpt.require(0 <= subwords <= 50_000, f"--subwords must be from 0 to 50000, not {subwords}")
-        self.vocabulary = learn_vocabulary(source, subwords) if isinstance(source, str) else source
-        self.token_to_id = {token: index for index, token in enumerate(self.vocabulary)}
+        super().__init__(learn_vocabulary(source, subwords) if isinstance(source, str) else source)
         self.characters = gpt.Tokenizer([token for token in self.vocabulary if len(token) == 1])
+
+        # Where no token joins a mark to a letter, marks count as punctuation, as they do in released checkpoints.
+        self.word_pattern = compile_word_pattern("")
+        if not all(map(self.word_pattern.fullmatch, self.vocabulary)):
+            self.word_pattern = compile_word_pattern(self.characters.vocabulary)
 
     def encode(self, text: str) -> Tensor:
         @lru_cache(200_000)  # most words have occurred before
@@ -83,59 +97,33 @@ class BPETokenizer(gpt.Tokenizer):
             return array("i", [self.token_to_id[token] for token in split_word(word, self.token_to_id)])
 
         text = gpt.normalize(text)
-        if not set(text) <= self.token_to_id.keys():  # substitutes variants, and names any other unknown character
+        if not set(text) <= set(self.characters.vocabulary):  # substitutes variants, and names any unknown character
             text = self.characters.decode(self.characters.encode(text).tolist())
         ids = array("i")
-        for match in WORD.finditer(text):
+        for match in self.word_pattern.finditer(text):
             ids += encode_word(match[0])
         return torch.frombuffer(ids, dtype=torch.int32) if ids else torch.empty(0, dtype=torch.int32)
 
 
-@torch.inference_mode()
-def heal_prompt(model: gpt.GPT, tokenizer: gpt.Tokenizer, ids: list[int], sampling: gpt.Sampling) -> str:
-    """Token healing. A prompt can end inside a token: in training, "What is " was always followed by a token that took
-    the space with it, such as " the". So sample among all the ways to tokenize the prompt's end, and return the text
-    by which the sampled way extends the prompt, which may be none."""
-    window = [0, *ids][-model.config.block_size - 1 :]
-    logits = model(torch.tensor([window[:-1]], device=model.tokens.weight.device))[0, -MAX_TOKEN_LENGTH:]
-    suffix_ids = window[-len(logits) :]  # logits[i] predicts suffix_ids[i]
-    extensions = []
-    scores = []
-    prefix_score = 0.0  # the log probability of the prompt's own tokens before this position
-    for position, log_probs in enumerate(logits.log_softmax(-1).cpu()):
-        suffix = tokenizer.decode(suffix_ids[position:])
-        for index, token in enumerate(tokenizer.vocabulary):
-            if token.startswith(suffix) and token != suffix:
-                extensions.append(token.removeprefix(suffix))
-                scores.append(prefix_score + log_probs[index].item())
-        prefix_score += log_probs[suffix_ids[position]].item()
-    rng = random.Random(None if sampling.seed is None else f"healing {sampling.seed}")
-    choice = gpt.sample_token(torch.tensor([prefix_score, *scores]), sampling, rng)
-    return ["", *extensions][choice]
+def build(config: gpt.Config, vocabulary: list[str]) -> LanguageModel:
+    tokenizer_class = BPETokenizer if max(map(len, vocabulary)) > 1 else gpt.Tokenizer
+    return LanguageModel(gpt.GPT(config, len(vocabulary)), tokenizer_class(vocabulary))
 
 
-def stream_healed(
-    model: gpt.GPT, tokenizer: gpt.Tokenizer, prompts: list[str], settings: list[gpt.Sampling]
-) -> Iterator[dict[int, str]]:
-    """Like gpt.stream, with token healing. An extension counts as one of max_new_tokens."""
-    prompts = prompts.copy()
-    settings = settings.copy()
-    for row, sampling in enumerate(settings):
-        ids = tokenizer.encode(prompts[row]).tolist()
-        if ids and sampling.max_new_tokens:
-            extension = heal_prompt(model, tokenizer, ids, sampling)
-            prompts[row] += extension
-            settings[row] = replace(sampling, max_new_tokens=sampling.max_new_tokens - bool(extension))
-            if sampling.is_finished([extension]):
-                settings[row] = gpt.Sampling(0)
-            yield {row: extension} if extension else {}
-    yield from gpt.stream(model, tokenizer, prompts, settings)
+def restore(checkpoint: dict) -> LanguageModel:
+    loaded = build(gpt.Config(**checkpoint["config"]), checkpoint["vocabulary"])
+    loaded.load_weights(checkpoint)
+    return loaded
+
+
+def load(name: str | Path, device: str = "cpu") -> LanguageModel:
+    """Load a checkpoint of subwords or of characters."""
+    return restore(gpt.read_checkpoint(name)).move_to(device)
 
 
 def configure(text: str, compression: float, **flags: Any) -> gpt.Config:
     """A step reads several times more text, so `fast` needs fewer steps, fewer layers, and more decay in each step."""
     config = gpt.configure(text, **flags)
-    gpt.require(len(text) > 2 * compression * config.block_size, "the text is too short for this --block-size")
     if config.preset != "fast" or compression < MIN_COMPRESSION:
         return config
     steps = flags.get("steps", round(0.9 * config.steps / compression))
@@ -144,35 +132,38 @@ def configure(text: str, compression: float, **flags: Any) -> gpt.Config:
     return replace(config, **scaled | flags)
 
 
-def load(path: str | Path, device: str = "cpu") -> tuple[gpt.GPT, BPETokenizer]:
-    checkpoint = gpt.read_checkpoint(path)
-    model = gpt.GPT(gpt.Config(**checkpoint["config"]), len(checkpoint["vocabulary"]))
-    model.load_state_dict(checkpoint["weights"])
-    return model.to(gpt.get_device(device)).eval(), BPETokenizer(checkpoint["vocabulary"])
+def choose_vocabulary(text: str, subwords: int | None) -> tuple[list[str], float]:
+    """Return the vocabulary, and its compression in characters per token."""
+    tokenizer = BPETokenizer(text, SUBWORDS if subwords is None else subwords)
+    sample = text[:100_000]
+    compression = len(sample) / max(1, len(tokenizer.encode(sample)))
+    if subwords is None and compression < MIN_COMPRESSION:
+        gpt.print_status("this text has too little to merge: training on characters")
+        return tokenizer.characters.vocabulary, 1
+    return tokenizer.vocabulary, compression
 
 
-def load_source(checkpoint: str, device: str = "auto") -> partial:
-    return partial(stream_healed, *load(checkpoint, device))
-
-
-def run_sample(checkpoint: str, device: str, **flags: Any) -> None:
-    gpt.print_samples(load_source(checkpoint, device), **flags)
-
-
-def run_train(subwords: int | None, **flags: Any) -> None:
+def run_train(load: Callable, build: Callable, configure: Callable, subwords: int | None, **flags: Any) -> None:
+    """Start or resume a run on subwords. A kind of model supplies the first three arguments."""
     text, config = gpt.read_inputs(**flags)
     if config.resume:
         gpt.require(subwords is None, "--resume cannot change --subwords")
-        tokenizer = load(Path(config.out, "last.pt"))[1]
+        loaded = load(Path(config.out, "last.pt"))
+        loaded.model.config = config
     else:
-        tokenizer = BPETokenizer(text, SUBWORDS if subwords is None else subwords)
-        sample = text[:100_000]
-        compression = len(sample) / max(1, len(tokenizer.encode(sample)))  # characters per token
-        if subwords is None and compression < MIN_COMPRESSION:
-            gpt.print_status("this text has too little to merge: training on characters")
-            return gpt.run_train(**flags)
-        config = configure(text, compression, **flags | {"data": config.data})
-    gpt.train(gpt.GPT(config, len(tokenizer.vocabulary)), tokenizer, text)
+        vocabulary, compression = choose_vocabulary(text, subwords)
+        gpt.require(len(text) > 2 * compression * config.block_size, "the text is too short for this --block-size")
+        loaded = build(configure(text, compression, **flags | {"data": config.data}), vocabulary)
+
+    gpt.train(loaded.model, loaded.tokenizer, text)
+    gpt.print_status(loaded.generate([""], [gpt.Sampling(100)])[0])
+    gpt.print_status(f"Next: sample --checkpoint {config.out}")
+
+
+def add_train_command(subcommands: Any, load: Callable, build: Callable, configure: Callable) -> None:
+    run = partial(run_train, load, build, configure)
+    command = commands.add_core_command(subcommands, "train", "train a model from scratch", run)
+    command.add_argument("--subwords", type=int, help=f"the most tokens to add to the characters [{SUBWORDS}]")
 
 
 def run_comparison(data: Path, encoding: str, steps: int, subwords: int) -> None:
@@ -185,11 +176,8 @@ def run_comparison(data: Path, encoding: str, steps: int, subwords: int) -> None
 
 
 def main() -> None:
-    parser, commands = gpt.build_parser()
-    commands.choices["train"].add_argument("--subwords", type=int, help=f"the most tokens to add ({SUBWORDS})")
-    commands.choices["train"].set_defaults(run=run_train)
-    commands.choices["sample"].set_defaults(run=run_sample)
-    serve.add_flags(commands.add_parser("serve"), partial(serve.run_server, load=load_source))
+    parser, subcommands = commands.build_parser(__doc__, load, serve.CHECKPOINT)
+    add_train_command(subcommands, load, build, configure)
     if not sys.argv[1:] or sys.argv[1].startswith("-"):
         parser = common.build_comparison_parser(__doc__, run_comparison)
         parser.add_argument("--subwords", type=int, default=SUBWORDS, help="the most tokens to add to the characters")

@@ -1,4 +1,4 @@
-"""What the example scripts share: their flags, a short training run, and stop strings."""
+"""What the example scripts share: their flags, and a model for comparisons."""
 
 import argparse
 from collections.abc import Callable
@@ -33,6 +33,11 @@ def add_data_flags(parser: argparse.ArgumentParser, default: Path | None = None,
     parser.add_argument("--encoding", default="utf-8", help="that file's encoding")
 
 
+def add_model_flag(parser: argparse.ArgumentParser, default: str | None = "out/best.pt") -> None:
+    description = f"a run's directory, a checkpoint, a transformers directory or a hub name [{default}]"
+    parser.add_argument("--checkpoint", "--model", default=default, help=description)
+
+
 def build_comparison_parser(description: str | None, run: Callable[..., None]) -> argparse.ArgumentParser:
     parser = build_parser(description, run)
     add_data_flags(parser, CORPUS)
@@ -47,27 +52,3 @@ def build_model(text: str, tokenizer: gpt.Tokenizer, steps: int) -> gpt.GPT:
 
 def count_parameters(model: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
-
-
-class StopFilter:
-    """Cuts streamed text before the first stop string, which may arrive in several pieces."""
-
-    def __init__(self, stops: list[str]) -> None:
-        self.stops = stops
-        self.pending = ""  # text that may be the start of a stop string
-        self.stopped = False
-
-    def feed(self, text: str) -> str:
-        """Return the text that is now known to come before any stop string."""
-        if self.stopped:
-            return ""
-        text = self.pending + text
-        matches = [text.index(stop) for stop in self.stops if stop in text]
-        if matches:
-            self.stopped = True
-            self.pending = ""
-            return text[: min(matches)]
-        starts = (index for index in range(len(text)) if any(stop.startswith(text[index:]) for stop in self.stops))
-        safe_length = next(starts, len(text))
-        self.pending = text[safe_length:]
-        return text[:safe_length]

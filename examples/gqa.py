@@ -51,9 +51,9 @@ def group_heads(model: gpt.GPT, groups: int) -> gpt.GPT:
 
 @torch.no_grad()
 def measure_cache_bytes(model: gpt.GPT) -> int:
-    """Return the size of the keys and values that sampling keeps for one row."""
+    """Return the size of the keys and values that sampling keeps for one row with a full context."""
     cache: dict = {}
-    model.cpu()(torch.zeros(1, 1, dtype=torch.long), cache)
+    model.cpu()(torch.zeros(1, model.config.block_size, dtype=torch.long), cache)
     return sum(cache[block.attention].nbytes for block in model.blocks)
 
 

@@ -7,7 +7,7 @@ import asyncio
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -17,9 +17,13 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import Field, create_model, model_validator
 from starlette.exceptions import HTTPException
 
+import commands
 import common
+import decoding
 import gpt
+import models
 import serve
+from language_model import LanguageModel
 
 MODEL = dict(id="gpt.py", object="model", created=int(time.time()), owned_by="local")
 NEUTRAL_VALUES = dict(n=1, best_of=1, echo=False, suffix="", logit_bias={}, frequency_penalty=0, presence_penalty=0)
@@ -30,7 +34,7 @@ router = APIRouter(prefix="/v1", responses={"default": {"model": create_model("O
 class CompletionRequest(serve.GenerateRequest):
     """The body of POST /v1/completions."""
 
-    prompt: str | Annotated[list[str], Field(min_length=1, max_length=64)] = Field(examples=[""])  # type: ignore
+    prompt: str | Annotated[list[str], Field(min_length=1, max_length=64)] = ""  # type: ignore
     max_new_tokens: int = Field(16, alias="max_tokens", ge=0, le=4096)
     model: str = ""  # there is only one, so any name selects it
     user: str = ""
@@ -60,7 +64,7 @@ async def handle_error(request: Request, error: HTTPException) -> Response:
 async def stream_choices(jobs: list[serve.Job], stops: list[str], usage: dict[str, int]) -> AsyncIterator[dict]:
     """Yield the pieces of each prompt's completion in turn, and count their tokens in usage."""
     for index, job in enumerate(jobs):
-        stop_filter = common.StopFilter(stops)
+        stop_filter = decoding.StopFilter(stops)
         choice = dict(index=index, logprobs=None, finish_reason=None)
         async for token in job.read():
             usage["completion_tokens"] += 1
@@ -70,7 +74,10 @@ async def stream_choices(jobs: list[serve.Job], stops: list[str], usage: dict[st
             if stop_filter.stopped:
                 job.put(None)
                 break
-        yield choice | {"text": stop_filter.pending, "finish_reason": "stop" if stop_filter.stopped else "length"}
+
+        # A job with tokens to spare has ended at an end-of-text token.
+        has_stopped = stop_filter.stopped or len(job.tokens) < job.sampling.max_new_tokens
+        yield choice | {"text": stop_filter.pending, "finish_reason": "stop" if has_stopped else "length"}
 
 
 async def stream_events(header: dict, choices: AsyncIterator[dict], usage: dict[str, int] | None) -> AsyncIterator[str]:
@@ -89,11 +96,15 @@ async def stream_events(header: dict, choices: AsyncIterator[dict], usage: dict[
 @router.post("/completions", **serve.ROUTE_OPTIONS)
 async def create_completion(body: CompletionRequest, request: Request) -> Response:
     prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    jobs = await asyncio.gather(*(request.app.state.batcher.submit(prompt, body, request) for prompt in prompts))
-    prompt_tokens = sum(len(gpt.normalize(prompt)) for prompt in prompts)  # a token is a character
+    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+    submit = partial(request.app.state.batcher.submit, body=body, request=request, stop=stops[0] if stops else "")
+    jobs = await asyncio.gather(*map(submit, prompts))
+
+    encode = request.app.state.loaded.tokenizer.encode
+    prompt_tokens = await asyncio.wrap_future(serve.EXECUTOR.submit(lambda: sum(map(len, map(encode, prompts)))))
     usage = dict(prompt_tokens=prompt_tokens, completion_tokens=0, total_tokens=prompt_tokens)
     header = dict(id=f"cmpl-{uuid.uuid4().hex}", object="text_completion", created=int(time.time()), model=MODEL["id"])
-    pieces = stream_choices(jobs, [body.stop] if isinstance(body.stop, str) else body.stop, usage)
+    pieces = stream_choices(jobs, stops, usage)
     if body.stream:
         events = stream_events(header, pieces, usage if body.stream_options.get("include_usage") else None)
         return StreamingResponse(events, media_type="text/event-stream")
@@ -115,12 +126,19 @@ async def get_model(model_id: str) -> dict:
     return MODEL
 
 
-def create_app(source: Callable) -> FastAPI:
-    app = serve.create_app(source, handle_error)
+def create_app(loaded: LanguageModel) -> FastAPI:
+    app = serve.create_app(loaded.stream, handle_error)
+    app.state.loaded = loaded
     app.include_router(router)
     return app
 
 
+def main() -> None:
+    run = partial(serve.run_server, load=partial(commands.load_for_server, models.load), app=create_app)
+    parser = serve.add_flags(common.build_parser(__doc__, run), run)
+    common.add_model_flag(parser, serve.CHECKPOINT)
+    gpt.run_command(parser)
+
+
 if __name__ == "__main__":
-    run = partial(serve.run_server, app=create_app)
-    gpt.run_command(serve.add_flags(common.build_parser(__doc__, run), run))
+    main()
