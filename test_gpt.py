@@ -4,6 +4,7 @@ A falling loss proves little: a model whose mask leaks learns faster than a corr
 something independent: a formula, torch's or transformers' own version, or an uninterrupted run.
 """
 
+import ast
 import asyncio
 import codecs
 import contextlib
@@ -53,6 +54,7 @@ import finetune
 import gpt
 import gpt2
 import gqa
+import items
 import lora
 import models
 import moe
@@ -2264,6 +2266,11 @@ def test_prepare_joins_text_files_in_natural_order(names):
         ("a.csv", 'id,text\r\n1,"好, ""b""; c"\r\n\r\n,\r\n2,d\r\n'),
         ("a.CSV", '"id, key"; Text\n1; "好, ""b""; c"\n  \n2; d'),
         ("a.tsv", 'text\tid\n"好, ""b""; c"\t1\nd\t2\n'),
+        ("a.Json", '\r\n[\r\n {"Text": "好, \\"b\\"; c"},\r\n\r\n {"Text": ["d"]}\r\n]\r\n'),
+        ("wiki_00", '{"text": "好, \\"b\\"; c"}\n{"text": "d"}'),
+        ("a.txt", '{"text": "好, \\"b\\"; c"}\n{"text": "d"}'),
+        ("a.csv", 'Customer reviews 2026,\r\n,\r\nid,text\r\n1,"好, ""b""; c"\r\n2,d\r\n'),
+        ("a.csv", 'sep=;\r\nid, key, number;text\r\n1;"好, ""b""; c"\r\n2;d\r\n'),
     ],
 )
 def test_prepare_reads_the_same_records_however_they_were_saved(name, content, encoding):
@@ -2275,14 +2282,18 @@ def test_prepare_reads_the_same_records_however_they_were_saved(name, content, e
     "name, content, cause",
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": ', "a.jsonl, line 3"),
-        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', r"a.jsonl, line 2.*\['body'\] as --field"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', r"a.jsonl, line 2.*named text.*\['body'\]"),
         ("a.jsonl", '{"text": null}', "a.jsonl, line 1: text is not a string"),
         ("a.jsonl", '{"text": "a"}\n{"text": "\\ud800"}', "a.jsonl, line 2.*--skip-invalid"),
         ("a.csv", "id,text\n1,a\n2,b,c", "a.csv, line 3: 3 columns"),
-        ("a.csv", 'id,text\n1,"a\n2,b', "a.csv, line 3"),
+        ("a.csv", 'id,text\n1,"a\n2,b', "a.csv, line 2.*quote"),
+        ("a.csv", "Title\nid,body\n1,a", r"a.csv, line 3.*\['id', 'body'\]"),
+        ("a.json", '[{"text": "a"},\n{"text": ', "a.json, line 2: the JSON array is broken"),
+        ("wiki_00", "<doc>", "wiki_00, line 1: JSONL"),
+        ("a.txt", "id,text\n1,a", "need JSON, or a file named .csv"),
         ("a.txt", b"a\nb\xff", "a.txt, line 2.*--skip-invalid"),
         ("a.txt", CHINESE.encode("gbk"), "a.txt, line 1.*gb18030"),
-        ("a.txt", "\n \n", "no text"),
+        ("a.jsonl", "\n \n", "no text"),
     ],
     ids=lambda value: repr(value)[:20],
 )
@@ -2297,12 +2308,88 @@ def test_prepare_drops_and_counts_stray_bytes_but_not_a_whole_other_encoding():
     assert "--encoding" in run_prepare({"a.txt": CHINESE.encode("gbk")}, "--skip-invalid")
 
 
-def test_prepare_removes_project_gutenbergs_header_and_license():
-    book = (
-        "Header\n*** START OF THE PROJECT GUTENBERG EBOOK A\nTITLE ***\n\nStory.\n\n{}*** END OF THE PROJECT GUTENBERG"
-    )
-    books = {"1.txt": book.format("") + " ***\nLicense", "2.txt": book.format("End of Project Gutenberg's A\n\n")}
-    assert run_prepare(books) == "Story.\nStory.\n"
+@pytest.mark.parametrize(
+    "content, flags, expected",
+    [
+        ('["a", "b"]', [], "a\nb\n"),
+        ('[{"text": ["a", "b"]}, {"text": "c"}]', ["--field=text"], "a\nb\n\nc\n\n"),
+        ('{"q": "a", "a": "b"}\n{"a": "d", "q": "c"}', ["--field=q", "--field=a"], "a\nb\n\nc\nd\n\n"),
+        (r'{"q": "{a}\\n", "a": 1.50}', [r"--template={{{q}}}\n= {a}"], "{{a}\\n}\n= 1.50\n\n"),
+        (r'["a\n\nb", "%", "c"]', [], "a\n\nb\n%%\n%\n%%\nc\n%%\n"),
+        ('{"text": "a\\n\u0303e\u0301"}', ["--field=text"], "a\n\u0303é\n\n"),
+    ],
+    ids=["strings", "lines", "fields", "template", "terminator", "accent"],
+)
+def test_prepare_ends_each_record_in_a_terminator_that_it_prints(content, flags, expected):
+    assert run_prepare({"a.json": content}, *flags) == expected
+    stop = re.search("--stop '(.*)'", run_main(prepare.main, "inputs", "--output=text.txt", *flags)[2])[1]
+    assert stop.replace(r"\n", "\n") == re.search(r"\n(%*\n)?\Z", expected)[0]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello\nyou"}]},
+        {"Conversations": [{"From": "Human", "Value": "Hi"}, {"from": "gpt", "value": ["Hello", "you"]}]},
+    ],
+)
+def test_prepare_writes_both_kinds_of_chat_record_in_one_format(record):
+    expected = "user: Hi␞\nassistant: Hello\nyou␞\n\n"
+    assert run_prepare({"a.jsonl": json.dumps(record)}) == run_prepare({}, "--field", *record) == expected
+
+
+def test_prepare_splits_a_text_at_the_lines_that_are_the_separator():
+    assert run_prepare({"a.txt": "\ufeffa\r\n100%\r\n%\r\n\r\nb\r\n% \r\n"}, "--separator=%") == "a\n100%\n\nb\n\n"
+    assert "no line that is the --separator '#'" in run_prepare({}, "--separator=#")
+
+
+@pytest.mark.parametrize("texts", [['"Stop, he said.', "It rained.", 'Go home"'], ['"Stop," he said.', '"No"']])
+def test_prepare_reads_the_quotes_of_an_unquoted_tsv_as_text(texts):
+    rows = "".join(f"{index}\t{text}\n" for index, text in enumerate(texts))
+    assert run_prepare({"a.tsv": "id\ttext\n" + rows}, "--field=text").splitlines() == texts
+    assert run_prepare({"a.tsv": 'id\ttext\n1\t"a\nb"'}, "--field=text") == "a\nb\n\n"
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_prepare_names_a_utf8_file_that_another_encoding_would_garble(encoding):
+    error = run_prepare({"a.txt": "café", "b.txt": "café".encode(encoding)}, "--encoding", encoding, "--skip-invalid")
+    assert "a.txt is UTF-8" in error and not Path("text.txt").exists()
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "tru\n{"text": null}\n{"text": "b"}'),
+        ("a.csv", 'id,text\n1,a\n2,"tru\n3\n4,"b"'),
+    ],
+)
+def test_prepare_can_drop_and_count_invalid_records_but_not_all(name, content):
+    assert run_prepare({name: content}, "--field=text", "--skip-invalid") == "a\nb\n"
+    stderr = run_main(prepare.main, "inputs", "--output=text.txt", "--field=text", "--skip-invalid")[2]
+    assert "dropped 2 invalid records" in stderr
+    assert "named body" in run_prepare({}, "--field=body", "--skip-invalid")
+
+
+LICENSE = "\n\nUpdated editions will replace it.\n\nTerms.\n\nsubscribe to our newsletter to hear about new\neBooks.\n"
+BOOKS = [
+    "\ufeffThe Project Gutenberg eBook of A\n\nTerms.\n\n*** START OF THE PROJECT GUTENBERG EBOOK A\nTITLE ***\n\n"
+    f"Story.\n\nEnd of Project Gutenberg's A,\nby B\n\n*** END OF THE PROJECT GUTENBERG EBOOK A ***{LICENSE}",
+    "\ufeffProject Gutenberg’s A\n\n*** START OF THE COPYRIGHTED PROJECT GUTENBERG EBOOK A ***\nStory.\n"
+    f"*** END OF THE COPYRIGHTED PROJECT GUTENBERG EBOOK A ***{LICENSE}",
+    f"**The Project Gutenberg Etext of A**\n{'Terms. ' * 2000}\n*END*THE SMALL PRINT! FOR PUBLIC DOMAIN ETEXTS*END*\n"
+    "Story.\nEnd of The Project Gutenberg Etext of A\n",
+]
+
+
+@pytest.mark.parametrize("book", BOOKS, ids=["current", "copyrighted", "small print"])
+def test_prepare_removes_only_project_gutenbergs_header_and_license(book):
+    text = run_prepare({"a.txt": f"Before.\n{book}Between.\n{book}After.\n"})
+    assert text.split() == ["Before.", "Story.", "Between.", "Story.", "After."]
+
+
+def test_the_source_parses_on_the_older_python_of_gpu_machines_and_colab():
+    for path in [ROOT / "gpt.py", *ROOT.glob("examples/*.py")]:
+        assert ast.parse(path.read_text("utf-8"), feature_version=(3, 12)).body
 
 
 def test_prepare_shuffles_lines_repeatably_and_keeps_a_record_whole():
@@ -2315,6 +2402,72 @@ def test_prepare_shuffles_lines_repeatably_and_keeps_a_record_whole():
 def test_prepare_never_overwrites_an_input():
     assert "also an input" in run_prepare({"a.txt": "a\r\n"}, "--output=inputs/../inputs/a.txt")
     assert Path("inputs/a.txt").read_bytes() == b"a\r\n"
+
+
+# ==== Records: items.py, exact-match scores and chats =================================================================
+ANSWERS = {"red": "one\n1", "green": "two\n2", "blue": "six\n6"}
+
+
+@pytest.fixture(scope="session")
+def records_run(tmp_path_factory):
+    """A run that has memorized three chats, each of several lines."""
+    directory = tmp_path_factory.mktemp("records")
+    chats = [[dict(role="user", content=q), dict(role="assistant", content=a)] for q, a in ANSWERS.items()]
+    (directory / "chats.json").write_text(json.dumps([{"messages": chat} for chat in chats] * 100))
+    run_main(prepare.main, directory / "chats.json", "--shuffle", "--output", directory / "chats.txt")
+    flags = ["--n-embd=32", "--block-size=48", "--steps=150", "--eval-every=150", "--precision=fp32"]
+    assert not run_train("--data", directory / "chats.txt", "--out", directory, *flags)
+    return directory
+
+
+def test_items_are_whole_and_distinct_and_too_few_is_an_error(records_run):
+    chats = [f"user: {question}␞\nassistant: {answer}␞" for question, answer in ANSWERS.items()]
+    flags = ["--checkpoint", records_run, "--seed=1", "--top-p=0.9", "--max-new-tokens=50"]
+    error, stdout, _ = run_main(items.main, *flags, "--count=3")
+    assert not error and sorted(stdout.split("\n\n")) == ["", *sorted(chats)]
+
+    Path("known.txt").write_text(f"{chats[0]}\n\n{chats[1].upper()}", "utf-8", newline="\r\n")
+    error, stdout, stderr = run_main(items.main, *flags, "--count=3", "--exclude=known.txt")
+    assert "found only 1 of 3" in error and stdout == chats[2] + "\n\n"
+    assert 50 < int(re.search(r"(\d+)% in the excluded file", stderr)[1]) < 80
+
+    error, stdout, stderr = run_main(items.main, *flags, "--max-new-tokens=5")
+    assert "found only 0" in error and stdout == "" and "100% unfinished" in stderr
+
+
+def test_accuracy_counts_only_exact_and_complete_answers(records_run):
+    pairs = [*ANSWERS.items(), ("red", "one"), ("好", "one\n1")]
+    Path("test.jsonl").write_text("\n".join(json.dumps(dict(question=q, answer=a)) for q, a in pairs))
+    flags = ["--checkpoint", records_run, "--data=test.jsonl", r"--template=user: {question}␞\nassistant: {answer}␞"]
+    report = json.loads(run_main(evaluate.main, *flags, "--json")[1])
+    assert (report["accuracy"], report["unreadable_prompts"]) == (pytest.approx(0.6), 1)
+    assert report["errors"][0] == dict(prompt="user: red␞\nassistant: ", expected="one␞", generated="one\n1␞")
+    assert re.match("(?s)accuracy 0.6\n.*expected 'one␞'", run_main(evaluate.main, *flags)[1])
+
+
+def test_the_openai_client_gets_a_chat_models_answer_whole_and_streamed(records_run):
+    with start_server(records_run, "examples/openai_api.py") as (server, _):
+        create = partial(
+            openai.OpenAI(base_url=f"{server.base_url}/v1", api_key="x").chat.completions.create, model="x"
+        )
+        messages = [dict(role="user", content=[dict(type="text", text="green")])]
+        whole = create(messages=messages, temperature=0, logprobs=False)
+        chunks = [chunk.choices[0] for chunk in create(messages=messages, temperature=0, stream=True)]
+        cut = create(messages=messages, temperature=0, max_completion_tokens=2).choices[0]
+        with pytest.raises(openai.BadRequestError, match="ends a turn"):
+            create(messages=[dict(role="user", content="red␞")])
+    assert whole.choices[0].message.content == "".join(chunk.delta.content for chunk in chunks) == "two\n2"
+    assert whole.choices[0].finish_reason == chunks[-1].finish_reason == "stop" and chunks[0].delta.role == "assistant"
+    assert (whole.object, cut.message.content, cut.finish_reason) == ("chat.completion", "tw", "length")
+
+
+@pytest.mark.parametrize(
+    "messages, cause",
+    [([{"role": "user", "content": "O"}], "not trained on chats"), ([], "messages"), ([1], "messages")],
+)
+def test_a_chat_that_cannot_be_answered_gets_the_cause(openai_client, messages, cause):
+    response = openai_client.post("/v1/chat/completions", json=dict(messages=messages))
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
 
 
 # ==== examples/finetune.py and evaluate.py ============================================================================

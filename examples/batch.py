@@ -21,6 +21,7 @@ import common
 import decoding
 import gpt
 import models
+import records
 
 
 def hash_bytes(content: bytes) -> str:
@@ -122,7 +123,7 @@ def run_batch(
     gpt.require(batch_size >= 1, f"--batch-size must be 1 or more, not {batch_size}")
     gpt.require(all(stop), "--stop must not be empty")
     gpt.require(not (output_dir.exists() and output_dir.samefile(input_dir)), "--output-dir must not be --input-dir")
-    stops = [text.replace("\\n", "\n") for text in stop]
+    stops = list(map(records.unescape, stop))
     processor = BatchProcessor(checkpoint, output_dir, gpt.Sampling(**flags), stops)
     with os.scandir(input_dir) as entries:
         output_dir.mkdir(parents=True, exist_ok=True)

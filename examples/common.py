@@ -50,5 +50,9 @@ def build_model(text: str, tokenizer: gpt.Tokenizer, steps: int) -> gpt.GPT:
     return gpt.GPT(gpt.configure(text, steps=steps, eval_every=steps, out=""), len(tokenizer.vocabulary))
 
 
+def get_run_directory(checkpoint: str | Path) -> Path:
+    return Path(checkpoint).parent if Path(checkpoint).is_file() else Path(checkpoint)
+
+
 def count_parameters(model: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())

@@ -1,15 +1,19 @@
 """Score any kind of model on a text of any length, per character, so that the kinds compare.
 
     python examples/evaluate.py --checkpoint out --data held-out.txt [--json]
+    python examples/evaluate.py --checkpoint out --data test.jsonl --template '{question} = {answer}'
 
 The text is read in consecutive windows, as in training's validation. Every token is predicted once: the first from
 the token that starts an empty prompt. A character outside the vocabulary has no probability, so it is left out of the
 text, counted and reported.
+
+With --template, it generates the last field of each record from what precedes it, and counts the exact matches.
 """
 
 import json
 import math
 from collections import Counter
+from itertools import batched
 from pathlib import Path
 
 import torch
@@ -18,9 +22,13 @@ from torch import Tensor
 import common
 import gpt
 import models
+import readers
+import records
 from language_model import LanguageModel
 
 BATCH_TOKENS = 2048
+BATCH_PROMPTS = 64
+REPORTED_ERRORS = 5
 
 
 @torch.inference_mode()
@@ -58,17 +66,54 @@ def score_text(loaded: LanguageModel, text: str) -> dict:
     }
 
 
+def score_answers(loaded: LanguageModel, pairs: list[tuple[str, str]], stop: str) -> dict:
+    """An answer is right only if it is exact and the record ends there. An unreadable prompt counts as wrong."""
+    # Prompts of similar length share a batch, since it reads what lies past its shortest prompt a token at a time.
+    known_prompts = {prompt for prompt, _ in pairs if not loaded.find_unknown_characters(stop + prompt)}
+    longest = max(len((answer + stop).encode()) for _, answer in pairs)
+    outputs: dict[str, str] = {}
+    for prompts in batched(sorted(sorted(known_prompts), key=len), BATCH_PROMPTS, strict=False):
+        settings = [gpt.Sampling(2 * longest, temperature=0, stop=stop)] * len(prompts)
+        texts = loaded.generate([stop + prompt for prompt in prompts], settings)
+        outputs |= {prompt: text.removesuffix(stop) for prompt, text in zip(prompts, texts, strict=True)}
+
+    results = [dict(prompt=prompt, expected=answer, generated=outputs.get(prompt)) for prompt, answer in pairs]
+    errors = [result for result in results if result["generated"] != result["expected"]]
+    report = dict(accuracy=1 - len(errors) / len(pairs), records=len(pairs))
+    unreadable_count = sum(result["generated"] is None for result in results)
+    return report | dict(unreadable_prompts=unreadable_count, errors=errors[:REPORTED_ERRORS])
+
+
+def read_pairs(data: Path, encoding: str, template: records.Template) -> list[tuple[str, str]]:
+    reader = readers.Reader(encoding)
+    pairs = reader.read_records(data, reader.read_text(data), template.names, template.split)
+    gpt.require(pairs, f"{data} holds no records")
+
+    # prepare.py removes the newlines around a record.
+    return [(gpt.normalize(prompt).lstrip("\n"), gpt.normalize(answer).rstrip("\n")) for prompt, answer in pairs]
+
+
 def print_report(report: dict) -> None:
     for name, value in report.items():
         if isinstance(value, int | float):
             print(name, round(value, 4))
     if unknown := report.get("unknown"):
         print("most frequent unknown:", *(f"{character!r} x {unknown[character]}" for character in list(unknown)[:10]))
+    for error in report.get("errors", []):
+        print("{prompt!r}: expected {expected!r}, generated {generated!r}".format(**error))
 
 
-def run_evaluate(checkpoint: str, data: Path, encoding: str, device: str, as_json: bool) -> None:
-    text = gpt.read_text(data, encoding)
-    report = score_text(models.load(checkpoint, device), text)
+def run_evaluate(
+    checkpoint: str, data: Path, encoding: str, device: str, as_json: bool, template: str, stop: str
+) -> None:
+    loaded = models.load(checkpoint, device)
+    if template:
+        pairs = read_pairs(data, encoding, records.Template.parse(template))
+        stop = stop or records.read_terminator(checkpoint) or records.choose_terminator(list(map("".join, pairs)))
+        report = score_answers(loaded, pairs, stop)
+    else:
+        report = score_text(loaded, gpt.read_text(data, encoding))
+
     if as_json:
         print(json.dumps(report))
     else:
@@ -79,6 +124,8 @@ def main() -> None:
     parser = common.build_parser(__doc__, run_evaluate)
     common.add_model_flag(parser)
     common.add_data_flags(parser, required=True)
+    parser.add_argument("--template", help="score the last field of each record, as in '{question} = {answer}'")
+    parser.add_argument("--stop", type=records.unescape, help="what ends a record [what ends the training text]")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
     gpt.run_command(parser)

@@ -11,6 +11,7 @@ from torch import nn
 import adapters
 import decoding
 import gpt
+import records
 
 ARCHITECTURE = ("n_layer", "n_head", "n_embd", "block_size", "rotary", "token_shift", "qk_norm", "relu")
 
@@ -41,6 +42,15 @@ class LanguageModel:
             for row, text in output.items():
                 texts[row] += text or ""
         return texts
+
+    def format_chat(self, messages: list[dict[str, str]], add_reply_prompt: bool = False) -> str:
+        return records.format_chat(messages, add_reply_prompt)
+
+    def get_chat_stops(self) -> list[str]:
+        """Return the stop strings that end a reply."""
+        is_known = not self.find_unknown_characters(records.END_OF_TURN)
+        gpt.require(is_known, "this model was not trained on chats: see examples/prepare.py")
+        return [records.END_OF_TURN]
 
     def get_window_size(self) -> int:
         """Return the number of tokens that scoring reads at once."""

@@ -1,4 +1,4 @@
-"""Add OpenAI's completions API to serve.py's app, with the same key, limits and batching.
+"""Add OpenAI's completions and chat completions to serve.py's app, with the same key, limits and batching.
 
 Run `python examples/openai_api.py`, and give the client base_url="http://127.0.0.1:8000/v1".
 """
@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, FastAPI, Request
 from fastapi.exception_handlers import http_exception_handler
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from pydantic import Field, create_model, model_validator
+from pydantic import AliasChoices, Field, create_model, model_validator
 from starlette.exceptions import HTTPException
 
 import commands
@@ -22,11 +22,14 @@ import common
 import decoding
 import gpt
 import models
+import records
 import serve
 from language_model import LanguageModel
 
 MODEL = dict(id="gpt.py", object="model", created=int(time.time()), owned_by="local")
 NEUTRAL_VALUES = dict(n=1, best_of=1, echo=False, suffix="", logit_bias={}, frequency_penalty=0, presence_penalty=0)
+NEUTRAL_VALUES |= dict(store=False, tools=[], response_format={"type": "text"})
+TOKEN_LIMIT_NAMES = AliasChoices("max_completion_tokens", "max_tokens")
 Stop = Annotated[str, Field(min_length=1, max_length=100)]
 router = APIRouter(prefix="/v1", responses={"default": {"model": create_model("OpenAIError", error=dict)}})
 
@@ -48,6 +51,18 @@ class CompletionRequest(serve.GenerateRequest):
         if not isinstance(body, dict):
             return body
         return {name: value for name, value in body.items() if value not in (None, NEUTRAL_VALUES.get(name))}
+
+    def get_stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+
+class ChatRequest(CompletionRequest):
+    """The body of POST /v1/chat/completions."""
+
+    messages: list[dict] = Field(min_length=1, examples=[[{"role": "user", "content": "Hello"}]])
+    prompt: Literal[""] = ""
+    max_new_tokens: int = Field(1024, validation_alias=TOKEN_LIMIT_NAMES, ge=0, le=4096)
+    logprobs: Literal[False] = False
 
 
 def build_error(error: HTTPException) -> dict:
@@ -93,10 +108,16 @@ async def stream_events(header: dict, choices: AsyncIterator[dict], usage: dict[
         yield f"data: {json.dumps(build_error(serve.SHUTDOWN))}\n\n"
 
 
-@router.post("/completions", **serve.ROUTE_OPTIONS)
-async def create_completion(body: CompletionRequest, request: Request) -> Response:
-    prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    stops = [body.stop] if isinstance(body.stop, str) else body.stop
+async def convert_to_deltas(choices: AsyncIterator[dict]) -> AsyncIterator[dict]:
+    yield dict(index=0, logprobs=None, finish_reason=None, delta=dict(role="assistant", content=""))
+    async for choice in choices:
+        content = choice.pop("text")
+        yield choice | dict(delta=dict(content=content))
+
+
+async def complete(prompts: list[str], stops: list[str], body: CompletionRequest, request: Request) -> Response:
+    """Both routes answer alike, except in the names of the response's parts."""
+    is_chat = isinstance(body, ChatRequest)
     submit = partial(request.app.state.batcher.submit, body=body, request=request, stop=stops[0] if stops else "")
     jobs = await asyncio.gather(*map(submit, prompts))
 
@@ -104,14 +125,38 @@ async def create_completion(body: CompletionRequest, request: Request) -> Respon
     prompt_tokens = await asyncio.wrap_future(serve.EXECUTOR.submit(lambda: sum(map(len, map(encode, prompts)))))
     usage = dict(prompt_tokens=prompt_tokens, completion_tokens=0, total_tokens=prompt_tokens)
     header = dict(id=f"cmpl-{uuid.uuid4().hex}", object="text_completion", created=int(time.time()), model=MODEL["id"])
+    if is_chat:
+        header |= dict(id=f"chat{header['id']}", object="chat.completion.chunk" if body.stream else "chat.completion")
+
     pieces = stream_choices(jobs, stops, usage)
     if body.stream:
+        pieces = convert_to_deltas(pieces) if is_chat else pieces
         events = stream_events(header, pieces, usage if body.stream_options.get("include_usage") else None)
         return StreamingResponse(events, media_type="text/event-stream")
-    choices = [{"text": ""} for _ in jobs]
+
+    choices: list[dict] = [{"text": ""} for _ in jobs]
     async for piece in pieces:
         choices[piece["index"]] = piece | {"text": choices[piece["index"]]["text"] + piece["text"]}
+    if is_chat:
+        choices[0]["message"] = dict(role="assistant", content=choices[0].pop("text"), refusal=None)
     return JSONResponse(header | {"choices": choices, "usage": usage})
+
+
+@router.post("/completions", **serve.ROUTE_OPTIONS)
+async def create_completion(body: CompletionRequest, request: Request) -> Response:
+    prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    return await complete(prompts, body.get_stops(), body, request)
+
+
+@router.post("/chat/completions", **serve.ROUTE_OPTIONS)
+async def create_chat_completion(body: ChatRequest, request: Request) -> Response:
+    loaded = request.app.state.loaded
+    try:
+        stops = loaded.get_chat_stops() + body.get_stops()
+        prompt = loaded.format_chat(records.read_messages({"messages": body.messages}), add_reply_prompt=True)
+    except ValueError as error:
+        raise HTTPException(422, f"messages: {error}") from None
+    return await complete([prompt], stops, body, request)
 
 
 @router.get("/models", **serve.ROUTE_OPTIONS)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+import common
 import decoding
 import gpt
 from language_model import ARCHITECTURE, LanguageModel
@@ -91,6 +92,10 @@ class PretrainedModel(LanguageModel):
         """Map transformers' name for each weight to a view of our parameter, for copying in either direction."""
         raise NotImplementedError
 
+    def get_chat_stops(self) -> list[str]:
+        """A model that has not learned the plain chat format goes on to the user's next turn."""
+        return [*super().get_chat_stops(), "\nuser:"]
+
     def get_window_size(self) -> int:
         return min(self.model.config.block_size, 1024)  # the logits of 1,024 tokens take 200 MB
 
@@ -125,7 +130,7 @@ def write_weights(directory: Path, weights: dict[str, Tensor]) -> None:
 def is_pretrained(name: str | Path) -> bool:
     """Is it a transformers directory, a checkpoint in one, or a hub name?"""
     path = Path(name)
-    directory = path.parent if path.is_file() else path
+    directory = common.get_run_directory(path)
     if directory.exists():
         return (directory / "config.json").exists() and any(directory.glob("tokenizer*.json"))
     return len(path.parts) == 2 and not path.parent.exists() and path.suffix != ".pt"

@@ -62,7 +62,7 @@ def save_step_zero(loaded: LanguageModel, text: str) -> None:
 def start_run(load: Callable, checkpoint: str, lora_rank: int | None, flags: dict) -> tuple[LanguageModel, str]:
     gpt.require(len(flags["data"]) == 1 and flags.get("out"), "give one text as --data, and a new directory as --out")
     flags = flags | {"data": flags["data"][0]}
-    source = Path(checkpoint).parent if Path(checkpoint).is_file() else Path(checkpoint)
+    source = common.get_run_directory(checkpoint)
     gpt.require(source.resolve() != Path(flags["out"]).resolve(), "--out must not hold the --checkpoint")
     check_output_directory(Path(flags["out"]), flags.get("overwrite", False) or gpt.RANK > 0)
     text = gpt.read_text(flags["data"], flags.get("encoding", "utf-8"))

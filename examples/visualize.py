@@ -104,7 +104,7 @@ def run_visualize(checkpoint: str, prompt: str | None, plot: Path) -> None:
 
     decoder = decoding.RowDecoder(loaded.tokenizer)
     tokens = [decoder.decode(loaded.tokenizer.decode([index])) or "" for index in ids]
-    log_path = (Path(checkpoint).parent if Path(checkpoint).is_file() else Path(checkpoint)) / "log.jsonl"
+    log_path = common.get_run_directory(checkpoint) / "log.jsonl"
     with rc_context({"font.family": find_fonts("a" + "".join(tokens)), "text.parse_math": False}):
         plot_figure(compute_attention_maps(loaded.model, ids), tokens, log_path).savefig(plot)
     print(f"Wrote {plot}")
