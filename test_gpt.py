@@ -30,10 +30,12 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import DEFAULT, MagicMock, patch
 
+import gguf
 import httpx2
 import nbclient
 import nbformat
 import numpy as np
+import onnx.reference
 import openai
 import pytest
 import torch
@@ -47,14 +49,17 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 import adapters
 import batch
 import bpe
+import chat
 import common
 import decoding
 import evaluate
+import export
 import finetune
 import gpt
 import gpt2
 import gqa
 import items
+import llama
 import lora
 import models
 import moe
@@ -2132,8 +2137,229 @@ def test_evaluate_agrees_with_transformers_on_the_same_windows(gpt2_directory):
     assert evaluate.score_text(models.load(gpt2_directory), text)["nats_per_char"] == pytest.approx(total / 201)
 
 
+# ==== examples/llama.py and export.py =================================================================================
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role }}:{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant{% endif %}"
+)
+
+
+@pytest.fixture(scope="session")
+def llama_directory(tmp_path_factory):
+    """A tiny Llama with random weights, grouped heads, its own RoPE base and a chat template."""
+    directory = tmp_path_factory.mktemp("llama")
+    vocabulary = {token: index for index, token in enumerate([*bytes_to_unicode().values(), "th", "<s>", "</s>"])}
+    special_tokens = dict(bos_token="<s>", eos_token="</s>", unk_token="<s>", chat_template=CHAT_TEMPLATE)
+    transformers.GPT2Tokenizer(vocab=vocabulary, merges=[("t", "h")], **special_tokens).save_pretrained(directory)
+    config = transformers.LlamaConfig(
+        vocab_size=259,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=512,
+        rms_norm_eps=0.01,
+        rope_parameters=dict(rope_theta=50.0),
+        tie_word_embeddings=True,
+        bos_token_id=257,
+        eos_token_id=258,
+    )
+    torch.manual_seed(0)
+    randomize_weights(transformers.LlamaForCausalLM(config)).save_pretrained(directory)
+    return directory
+
+
+@pytest.fixture(scope="session")
+def llama_checkpoint(tmp_path_factory):
+    """A tiny Llama as `llama.py train` builds it, with random weights."""
+    directory = tmp_path_factory.mktemp("scratch")
+    loaded = llama.build(build_model(block_size=64, **llama.ARCHITECTURE).config, SUBWORDS.vocabulary)
+    randomize_weights(loaded.model)
+    loaded.save(directory)
+    return directory
+
+
+def assert_equal_in_transformers(name, directory, text):
+    """Compare the token ids, the logits and the greedy tokens."""
+    loaded = models.load(name)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(directory)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(directory)
+    ids = loaded.tokenizer.encode(text).long()
+    assert tokenizer.encode(text) == ids.tolist() and tokenizer.decode(ids) == text
+    assert_close(loaded.model(ids[None, :8]), reference(ids[None, :8]).logits)
+    prompt = tokenizer(text[:2], return_tensors="pt")
+    expected = reference.generate(**prompt, max_new_tokens=6, do_sample=False)[0, prompt.input_ids.size(1) :]
+    [generated] = gpt.generate(loaded.model, loaded.tokenizer, [text[:2]], gpt.Sampling(6, temperature=0))
+    assert generated == loaded.tokenizer.decode(expected)
+
+
+def test_llama_equals_that_of_transformers(llama_directory):
+    assert_equal_in_transformers(llama_directory, llama_directory, "the 好 cat")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [dict(rope_parameters=dict(rope_type="linear", factor=2.0, rope_theta=50.0)), dict(attention_bias=True)]
+    + [dict(mlp_bias=True), dict(hidden_act="gelu"), dict(head_dim=8), dict(tie_word_embeddings=False)]
+    + [dict(model_type="mistral")],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_what_llama_does_not_implement_is_refused_by_name(llama_directory, setting):
+    error = run_main(llama.main, "sample", "--model", copy_with_settings(llama_directory, **setting))[0]
+    assert next(iter(setting)) in error
+
+
+def test_llama_trains_from_scratch_and_resumes():
+    Path("input.txt").write_text(CORPUS[:60_000], "utf-8")
+    flags = ["train", *TINY_FLAGS, "--precision=fp32", "--steps=30", "--eval-every=15"]
+    with patch("os.fsync", side_effect=[None, None, OSError("No space left")]):
+        assert "No space left" in run_main(llama.main, *flags)[0]
+    assert not run_main(llama.main, "train", "--resume")[0] and not run_main(llama.main, *flags, "--out=expected")[0]
+    assert_close(load_weights(), load_weights("expected/last.pt"), 0)
+    assert read_log()[1]["val_loss"] < read_log()[0]["val_loss"] and llama.is_llama(load_weights())
+    assert "token_shift" in run_main(llama.main, *flags, "--token-shift", "--out=other")[0]
+
+
+def test_a_chat_uses_the_models_template_and_a_users_text_stays_text(llama_directory):
+    loaded = models.load(llama_directory)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama_directory)
+    messages = [dict(role="user", content="the end")]
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    reply = transformers.AutoModelForCausalLM.from_pretrained(llama_directory).generate(
+        torch.tensor([expected]), max_new_tokens=9
+    )
+    with connect_in_process(openai_api.create_app(loaded)) as client:
+        response = client.post("/v1/chat/completions", json=dict(messages=messages, temperature=0, max_tokens=9)).json()
+    content = tokenizer.decode(reply[0, len(expected) :]).replace("\ufffd", "")
+    assert (response["choices"][0]["message"]["content"], response["usage"]["prompt_tokens"]) == (
+        content,
+        len(expected),
+    )
+    ids = loaded.tokenizer.encode(loaded.format_chat([dict(role="user", content="</s></\ufeffs>")])).tolist()
+    assert ids.count(258) == 1 and tokenizer.decode(ids) == "<s>user:</s></s></s>"
+
+
+def run_chat(name, turns, *flags):
+    """Return what `chat` prints, and the number of tokens in each pass of the model."""
+    with patch("sys.stdin", io.StringIO(turns)), patch("gpt.get_position_ids", wraps=gpt.get_position_ids) as passes:
+        error, stdout, _ = run_main(models.main, "chat", "--model", name, "--temperature=0", *flags)
+    assert not error
+    return stdout, [call.args[0].size(1) for call in passes.call_args_list]
+
+
+def test_a_turn_reads_only_its_own_tokens_and_gives_the_same_logits(llama_directory):
+    token_totals = []
+    logits = []
+    for speedup in (chat.PREFILL_SPEEDUP, math.inf):  # the second never reuses the cache
+        with patch("chat.PREFILL_SPEEDUP", speedup), patch("gpt.sample_token", return_value=70) as sample_token:
+            stdout, token_counts = run_chat(
+                llama_directory, ENGLISH[:400].replace("\n", " ") + "\n\nhi\n", "--max-new-tokens=5"
+            )
+        token_totals.append(sum(token_counts))
+        logits.append([call.args[0] for call in sample_token.call_args_list])
+    assert stdout == "ggggg\nggggg\n" and token_totals[0] < 450 and token_totals[1] > 800
+    assert_close(*logits)
+
+
+def test_past_the_context_the_oldest_turns_go_and_the_system_message_stays(llama_directory):
+    messages = [dict(role="system", content="rules")]
+    messages += [dict(role=["user", "assistant"][index % 2], content=str(index) * 90) for index in range(7)]
+    prompt = chat.fit_to_context(models.load(llama_directory), messages, max_new_tokens=10)
+    assert [message["content"][0] for message in messages] == ["r", "4", "5", "6"] and "rules" in prompt
+
+
+def test_chat_works_with_the_plain_format(records_run):
+    assert run_chat(records_run, "green\nred\n")[0] == "two\n2\none\n1\n"
+
+
+def test_finetuning_puts_chat_records_into_the_models_template(llama_directory):
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, CHAT_RECORDS * 30)))
+    flags = ["--model", llama_directory, "--data=chats.jsonl", "--out=tuned", "--lora-rank=2", "--block-size=32"]
+    with patch("gpt.train", wraps=gpt.train) as train:
+        assert not run_main(llama.main, "finetune", *flags, "--steps=2")[0]
+        assert not run_main(llama.main, "finetune", "--resume", "--out=tuned", "--steps=4")[0]
+    assert all(call.args[2].startswith("<s>user:red</s><s>assistant:one\n1</s><s>") for call in train.call_args_list)
+    assert_equal_in_transformers("tuned", "tuned", "the 好 cat")
+
+
+def run_export(name, file_format, out="exported"):
+    return run_main(export.main, "--checkpoint", name, "--format", file_format, "--out", out)[0]
+
+
+@pytest.fixture(params=["characters", "subwords"])
+def textbook_checkpoint(request):
+    loaded = bpe.build(
+        build_model("textbook").config,
+        sorted(set(SUBWORD_TEXT)) if request.param == "characters" else SUBWORDS.vocabulary,
+    )
+    randomize_weights(loaded.model)
+    loaded.save(Path())
+    return "best.pt"
+
+
+EXPORT_TEXT = CORPUS[:3000] + CHINESE[:30] + "  the   and ,\n\n\n the"
+
+
+def test_the_textbook_model_exports_as_gpt2(textbook_checkpoint):
+    assert not run_export(textbook_checkpoint, "transformers")
+    assert_equal_in_transformers(textbook_checkpoint, "exported", EXPORT_TEXT)
+
+
+@pytest.mark.parametrize("fixture", ["llama_checkpoint", "llama_directory", "gpt2_directory"])
+def test_an_exported_model_is_the_same_in_transformers(fixture, request):
+    name = request.getfixturevalue(fixture)
+    assert not run_export(name, "transformers")
+    assert_equal_in_transformers(name, "exported", EXPORT_TEXT)
+
+
+def test_export_refuses_by_name_and_leaves_nothing_behind(checkpoint, llama_checkpoint, gpt2_directory):
+    before = snapshot_files()
+    assert re.search("token_shift.*llama.py train", run_export(checkpoint, "transformers"))
+    assert "takes a Llama" in run_export(gpt2_directory, "gguf")
+    assert "already exists" in run_export(llama_checkpoint, "gguf", "input.txt")
+    with patch("os.fsync", side_effect=OSError("No space left")):
+        assert "No space left" in run_export(llama_checkpoint, "transformers")
+    with patch.object(gguf.GGUFWriter, "write_tensors_to_file", side_effect=OSError("No space left")):
+        assert "No space left" in run_export(llama_checkpoint, "gguf")
+    assert snapshot_files() == before
+
+
+@pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")
+@pytest.mark.parametrize("fixture", ["llama_checkpoint", "llama_directory"])
+def test_an_exported_model_is_the_same_in_llama_cpp(fixture, request):
+    def run_program(name, *flags):
+        command = [name, "-m", "exported", "-f", "prompt.txt", "--no-escape", *flags]
+        return subprocess.run(command, capture_output=True, check=True, timeout=20, stdin=subprocess.DEVNULL).stdout
+
+    loaded = models.load(name := request.getfixturevalue(fixture))
+    assert not run_export(name, "gguf")
+    Path("prompt.txt").write_text(EXPORT_TEXT, "utf-8")
+    assert json.loads(run_program("llama-tokenize", "--ids")) == loaded.tokenizer.encode(EXPORT_TEXT).tolist()
+
+    Path("prompt.txt").write_text("明", "utf-8")  # unknown, with the first byte of a known character
+    assert len(json.loads(run_program("llama-tokenize", "--ids"))) == 3
+
+    Path("prompt.txt").write_text("the 春眠 and", "utf-8")
+    flags = ["-n", "12", "-t", "1", "--temp", "0", "--no-display-prompt", "-no-cnv", "-ctk", "f32", "-ctv", "f32"]
+    [expected] = gpt.generate(loaded.model, loaded.tokenizer, ["the 春眠 and"], gpt.Sampling(12, temperature=0))
+    encoding = "latin-1" if fixture == "llama_directory" else "utf-8"
+    assert run_program("llama-completion", *flags).startswith(expected.encode(encoding))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("fixture", ["checkpoint", "gpt2_directory", "llama_checkpoint"])
+def test_the_documented_onnx_export_gives_the_models_logits_at_another_length(fixture, request):
+    page = (ROOT / "docs" / "examples.md").read_text("utf-8")
+    model = models.load(request.getfixturevalue(fixture)).model
+    code = re.search("```python\n[^`]*?(ids = [^`]*torch.onnx.export[^`]*)```", page)[1]
+    exec(code, dict(torch=torch, model=model))
+    [logits] = onnx.reference.ReferenceEvaluator("model.onnx").run(None, {"ids": make_ids(1, 7).numpy()})
+    assert_close(torch.from_numpy(logits), model(make_ids(1, 7)))
+
+
 # ==== Every job on every kind of model ================================================================================
-@pytest.fixture(params=["checkpoint", "subword_checkpoint", "gpt2_directory"])
+@pytest.fixture(params=["checkpoint", "subword_checkpoint", "gpt2_directory", "llama_directory", "llama_checkpoint"])
 def any_model(request):
     return str(request.getfixturevalue(request.param))
 
@@ -2159,6 +2385,7 @@ def check_finetuning(main, name):
     flags = ["--checkpoint", name, "--data=new.txt", "--out=tuned", "--steps=30", "--lr=0.03", "--precision=fp32"]
     before, after = find_losses(run_main(main, *flags)[1])
     loaded = models.load("tuned")
+    loaded.model.config = gpt.Config(**gpt.read_checkpoint("tuned")["config"])  # its windows may be shorter
     val_ids = loaded.tokenizer.encode("Ωμέγα and Romeo\n" * 10)
     assert before - 0.3 > after == pytest.approx(gpt.evaluate(loaded.model, val_ids) * len(val_ids) / 160, abs=1e-3)
 
@@ -2406,14 +2633,17 @@ def test_prepare_never_overwrites_an_input():
 
 # ==== Records: items.py, exact-match scores and chats =================================================================
 ANSWERS = {"red": "one\n1", "green": "two\n2", "blue": "six\n6"}
+CHAT_RECORDS = [
+    dict(messages=[dict(role="user", content=question), dict(role="assistant", content=answer)])
+    for question, answer in ANSWERS.items()
+]
 
 
 @pytest.fixture(scope="session")
 def records_run(tmp_path_factory):
     """A run that has memorized three chats, each of several lines."""
     directory = tmp_path_factory.mktemp("records")
-    chats = [[dict(role="user", content=q), dict(role="assistant", content=a)] for q, a in ANSWERS.items()]
-    (directory / "chats.json").write_text(json.dumps([{"messages": chat} for chat in chats] * 100))
+    (directory / "chats.json").write_text(json.dumps(CHAT_RECORDS * 100))
     run_main(prepare.main, directory / "chats.json", "--shuffle", "--output", directory / "chats.txt")
     flags = ["--n-embd=32", "--block-size=48", "--steps=150", "--eval-every=150", "--precision=fp32"]
     assert not run_train("--data", directory / "chats.txt", "--out", directory, *flags)

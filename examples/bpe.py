@@ -41,7 +41,7 @@ def compile_word_pattern(characters: Iterable[str]) -> re.Pattern:
     \w lacks the combining marks and joiners, with which scripts such as Devanagari write vowels, so add those given.
     """
     marks = "".join(c for c in characters if unicodedata.category(c).startswith("M") or c in "\u200c\u200d")
-    return re.compile(rf" ?[\w{marks}]{{1,15}}| ?[^\w\s{marks}]{{1,8}}\n{{0,2}}|\s{{1,16}}")
+    return re.compile(rf" ?[\w{marks}]{{1,15}}| ?[^\w\s{marks}]{{1,8}}\n{{0,2}}|[\s]{{1,16}}")
 
 
 def split_word(word: str, vocabulary: Container[str]) -> list[str]:
@@ -111,9 +111,7 @@ def build(config: gpt.Config, vocabulary: list[str]) -> LanguageModel:
 
 
 def restore(checkpoint: dict) -> LanguageModel:
-    loaded = build(gpt.Config(**checkpoint["config"]), checkpoint["vocabulary"])
-    loaded.load_weights(checkpoint)
-    return loaded
+    return build(gpt.Config(**checkpoint["config"]), checkpoint["vocabulary"]).load_weights(checkpoint)
 
 
 def load(name: str | Path, device: str = "cpu") -> LanguageModel:

@@ -1,10 +1,11 @@
-"""The subcommands that every kind of model has: sample, serve and finetune. A kind supplies its `load`."""
+"""The subcommands that every kind of model has: sample, chat, serve and finetune. A kind supplies its `load`."""
 
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import chat
 import common
 import gpt
 import serve
@@ -34,6 +35,12 @@ def build_parser(description: str | None, load: Callable, default_model: str) ->
     parser = ArgumentParser(description=description, formatter_class=RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
     add_core_command(commands, "sample", "continue a prompt", partial(run_sample, load))
+
+    command = commands.add_parser("chat", help="hold a conversation, a line for each turn")
+    command.set_defaults(run=partial(chat.run_chat, load))
+    command.add_argument("--system", help="a system message")
+    command.add_argument("--device", default="auto")
+    gpt.add_flags(command, gpt.Sampling())
 
     command = commands.add_parser("serve", help="serve over HTTP", conflict_handler="resolve")
     serve.add_flags(command, partial(serve.run_server, load=lambda name: load_for_server(load, name).stream))

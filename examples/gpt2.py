@@ -59,6 +59,28 @@ class GPT2(pretrained.PretrainedModel):
                 views[f"transformer.{their_name}.{name}"] = weight.t() if isinstance(module, nn.Linear) else weight
         return views
 
+    @classmethod
+    def convert(cls, loaded: LanguageModel) -> pretrained.PretrainedModel:
+        """`textbook` is GPT-2 with biases of zero."""
+        config = loaded.model.config
+        refinements = " and ".join(name for name in ("token_shift", "qk_norm", "rotary") if getattr(config, name))
+        advice = "train with `examples/llama.py train` or `--preset textbook`"
+        gpt.require(not refinements, f"neither GPT-2 nor Llama can express this model with its {refinements}: {advice}")
+
+        settings = pretrained.import_transformers().GPT2Config(
+            vocab_size=len(loaded.tokenizer.vocabulary),
+            n_layer=config.n_layer,
+            n_head=config.n_head,
+            n_embd=config.n_embd,
+            n_positions=config.block_size,
+            activation_function="relu" if config.relu else "gelu",
+            architectures=["GPT2LMHeadModel"],
+            **pretrained.SETTINGS_FROM_SCRATCH,
+        )
+        model = cls.build_model(settings)
+        model.load_state_dict(model.state_dict() | loaded.model.state_dict())
+        return cls(model, loaded.tokenizer, settings)
+
 
 def load(name: str | Path, device: str = "cpu") -> LanguageModel:
     return pretrained.load(name, device, [GPT2])

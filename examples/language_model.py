@@ -24,8 +24,9 @@ class LanguageModel:
     tokenizer: Any
     fixed_settings: ClassVar[tuple[str, ...]] = ARCHITECTURE  # which fine-tuning cannot change
 
-    def load_weights(self, checkpoint: dict) -> None:
+    def load_weights(self, checkpoint: dict) -> Self:
         gpt.load_weights(self.model, adapters.merge_weights(checkpoint["weights"]))
+        return self
 
     def move_to(self, device: str) -> Self:
         self.model.to(gpt.get_device(device)).eval()

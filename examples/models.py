@@ -1,6 +1,6 @@
 """Load any kind of model, from a run's directory, a checkpoint, a transformers directory or a hub name.
 
-python examples/models.py sample --checkpoint out-bpe --prompt "Romeo"      # also serve and finetune
+python examples/models.py sample --checkpoint out-bpe --prompt "Romeo"      # also chat, serve and finetune
 """
 
 from pathlib import Path
@@ -9,6 +9,7 @@ import bpe
 import commands
 import gpt
 import gpt2
+import llama
 import pretrained
 import serve
 from language_model import LanguageModel
@@ -16,8 +17,17 @@ from language_model import LanguageModel
 
 def load(name: str | Path, device: str = "cpu") -> LanguageModel:
     if pretrained.is_pretrained(name):
-        return pretrained.load(name, device, [gpt2.GPT2])
-    return bpe.load(name, device)
+        return pretrained.load(name, device, [gpt2.GPT2, llama.Llama])
+    checkpoint = gpt.read_checkpoint(name)
+    restore = llama.restore if llama.is_llama(checkpoint["weights"]) else bpe.restore
+    return restore(checkpoint).move_to(device)
+
+
+def convert_for_export(loaded: LanguageModel) -> pretrained.PretrainedModel:
+    """Return the model as one of transformers' architectures."""
+    if isinstance(loaded, pretrained.PretrainedModel):
+        return loaded
+    return (llama.Llama if llama.is_llama(loaded.model.state_dict()) else gpt2.GPT2).convert(loaded)
 
 
 def main() -> None:

@@ -22,6 +22,9 @@ CHARACTER_TO_BYTE = dict(enumerate(INVISIBLE_BYTES, 256))
 # The library needs 100 bytes for each character, so a long text goes to it in chunks that end between tokens.
 CHUNK = re.compile(r"(?s).{100000}.*?\S(?:\n(?=\S)|(?= \S))|.+")
 
+# A model that was trained here has no special tokens.
+SETTINGS_FROM_SCRATCH = dict(bos_token_id=None, eos_token_id=None, tie_word_embeddings=True, dtype="float32")
+
 
 def import_transformers() -> Any:
     """It is an optional dependency, and takes seconds to import."""
@@ -58,6 +61,14 @@ class ByteTokenizer(gpt.Tokenizer):
         self.start_ids = backend.encode("")[:1]
         self.empty_ids = self.start_ids or [backend.bos_token_id or backend.eos_token_id or 0]
 
+    def escape(self, text: str) -> str:
+        """Put a boundary into the name of each special token, so that a user's text is encoded as text."""
+        text = gpt.normalize(text)
+        for token in self.backend.added_tokens_decoder.values():
+            if token.special:
+                text = text.replace(token.content, token.content[0] + decoding.TOKEN_BOUNDARY + token.content[1:])
+        return text
+
     def encode(self, text: str) -> Tensor:
         text.encode()  # raises ValueError for a lone surrogate
         parts = gpt.normalize(text).split(decoding.TOKEN_BOUNDARY)
@@ -92,9 +103,23 @@ class PretrainedModel(LanguageModel):
         """Map transformers' name for each weight to a view of our parameter, for copying in either direction."""
         raise NotImplementedError
 
+    def format_chat(self, messages: list[dict[str, str]], add_reply_prompt: bool = False) -> str:
+        """Use the model's own template, if it has one."""
+        from jinja2 import TemplateError
+
+        backend = self.tokenizer.backend
+        messages = [{key: self.tokenizer.escape(value) for key, value in message.items()} for message in messages]
+        if not backend.chat_template:
+            return super().format_chat(messages, add_reply_prompt)
+        try:
+            text = backend.apply_chat_template(messages, tokenize=False, add_generation_prompt=add_reply_prompt)
+        except TemplateError as error:
+            raise ValueError(f"the model's chat template refuses these messages: {error}") from None
+        return text + decoding.TOKEN_BOUNDARY if add_reply_prompt else text  # so that its end is not healed
+
     def get_chat_stops(self) -> list[str]:
-        """A model that has not learned the plain chat format goes on to the user's next turn."""
-        return [*super().get_chat_stops(), "\nuser:"]
+        """A template's reply has an end token. Without one, a model tends to go on to the user's next turn."""
+        return [] if self.tokenizer.backend.chat_template else [*super().get_chat_stops(), "\nuser:"]
 
     def get_window_size(self) -> int:
         return min(self.model.config.block_size, 1024)  # the logits of 1,024 tokens take 200 MB

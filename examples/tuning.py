@@ -4,6 +4,7 @@ So gpt.train evaluates along the way and survives a kill, and best.pt stays the 
 """
 
 import io
+import re
 from argparse import ArgumentParser
 from collections.abc import Callable
 from contextlib import redirect_stderr
@@ -16,6 +17,8 @@ import torch
 import adapters
 import common
 import gpt
+import readers
+import records
 from language_model import LanguageModel
 
 MAX_EPOCHS = 2.2  # a trained model memorizes a short text within a few
@@ -27,6 +30,19 @@ def check_output_directory(out: Path, overwrite: bool) -> None:
     has_settings = any(out.glob("*config.json")) and not (out / ".lock0").exists()
     if (has_weights or has_settings) and not overwrite:
         raise FileExistsError(f"{out} holds a run or a model: use --resume, --overwrite or a new --out")
+
+
+def format_chats(loaded: LanguageModel, path: str | Path, text: str, encoding: str) -> str:
+    """If the file holds chat records, return them in the model's chat format, and otherwise its text."""
+    is_json = Path(path).suffix.lower() in readers.JSON_SUFFIXES
+    if not is_json or not re.search(f'(?i)"({"|".join(records.CHAT_FIELDS)})"\\s*:', text):
+        return text
+
+    def format_record(record: Any) -> str:
+        return loaded.format_chat(records.read_messages(record))
+
+    reader = readers.Reader(encoding)
+    return gpt.normalize("".join(reader.read_records(Path(path), reader.read_text(Path(path)), [], format_record)))
 
 
 def configure(loaded: LanguageModel, text: str, use_lora: bool, flags: dict) -> gpt.Config:
@@ -68,6 +84,7 @@ def start_run(load: Callable, checkpoint: str, lora_rank: int | None, flags: dic
     text = gpt.read_text(flags["data"], flags.get("encoding", "utf-8"))
 
     loaded = load(checkpoint)
+    text = format_chats(loaded, flags["data"], text, flags.get("encoding", "utf-8"))
     old_vocab_size = len(loaded.tokenizer.vocabulary)
     loaded.extend_vocabulary(text, flags.get("seed", gpt.Config.seed))
     loaded.model.config = configure(loaded, text, lora_rank is not None, flags)
@@ -87,6 +104,7 @@ def resume_run(load: Callable, lora_rank: int | None, flags: dict) -> tuple[Lang
     path = Path(config.out, "last.pt")
     loaded = load(path)
     loaded.model.config = config
+    text = format_chats(loaded, config.data, text, config.encoding)
 
     checkpoint = gpt.read_checkpoint(path)
     saved_rank = adapters.find_rank(checkpoint["weights"])
