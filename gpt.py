@@ -556,7 +556,7 @@ def train(model: GPT, tokenizer: Tokenizer, text: str) -> list[dict]:
 @torch.inference_mode()
 def stream(model: GPT, tokenizer: Tokenizer, prompts: list[str], settings: list[Sampling]) -> Iterator[dict[int, str]]:
     """Continue each prompt by its settings. After each pass of the model, yield {row: the text of its new token}."""
-    require(not isinstance(prompts, str), "prompts must be a list")
+    require(not isinstance(prompts, str) and len(prompts) == len(settings), "prompts must be a list, one per setting")
     block_size = model.config.block_size
 
     # The state of each row. An empty prompt starts from id 0, which is usually a newline.

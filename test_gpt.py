@@ -697,6 +697,8 @@ def test_a_long_prompt_is_cropped_to_the_context(checkpoint):
 def test_a_string_is_not_taken_for_a_list_of_prompts():
     with pytest.raises(ValueError, match="must be a list"):
         gpt.generate(build_model(), TOKENIZER, "Romeo", gpt.Sampling())
+    with pytest.raises(ValueError, match="one per setting"):
+        next(gpt.stream(build_model(), TOKENIZER, ["O", "O"], [gpt.Sampling()]))
 
 
 def test_a_model_with_nan_logits_raises():

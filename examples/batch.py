@@ -38,7 +38,8 @@ class BatchProcessor:
         self.stops = stops
         self.counts: Counter[str] = Counter()
 
-        # A model without a checkpoint file is identified by its weights.
+        # The unused `stop` field is left out, so that existing results stay current. A model without a checkpoint file
+        # is identified by its weights.
         self.settings_hash = hashlib.sha256(repr([sampling, stops]).replace(", stop=''", "").encode())
         path = Path(checkpoint, "best.pt") if os.path.isdir(checkpoint) else Path(checkpoint)
         weights = (weight.cpu().numpy().data for weight in self.loaded.model.state_dict().values())
