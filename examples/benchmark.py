@@ -37,7 +37,7 @@ import common
 import gpt
 
 ROOT = Path(__file__).resolve().parent.parent
-ABLATION_SECONDS = 45
+ABLATION_SECONDS = 25
 ABLATION: list[dict[str, Any]] = [
     dict(preset="textbook"),
     dict(precision="auto"),
