@@ -2499,6 +2499,7 @@ def test_prepare_joins_text_files_in_natural_order(names):
         ("wiki_00", '{"text": "好, \\"b\\"; c"}\n{"text": "d"}'),
         ("a.txt", '{"text": "好, \\"b\\"; c"}\n{"text": "d"}'),
         ("a.csv", 'Customer reviews 2026,\r\n,\r\nid,text\r\n1,"好, ""b""; c"\r\n2,d\r\n'),
+        ("a.csv", 'Text,\nid,text\n1,"好, ""b""; c"\n2,d\n'),
         ("a.csv", 'sep=;\r\nid, key, number;text\r\n1;"好, ""b""; c"\r\n2;d\r\n'),
     ],
 )
@@ -2518,7 +2519,9 @@ def test_prepare_reads_the_same_records_however_they_were_saved(name, content, e
         ("a.csv", 'id,text\n1,"a\n2,b', "a.csv, line 2.*quote"),
         ("a.csv", "Title\nid,body\n1,a", r"a.csv, line 3.*\['id', 'body'\]"),
         ("a.json", '[{"text": "a"},\n{"text": ', "a.json, line 2: the JSON array is broken"),
-        ("wiki_00", "<doc>", "wiki_00, line 1: JSONL"),
+        ("wiki_00", "{doc}", "wiki_00, line 1: JSONL"),
+        ("a.csv", "Text,Text\na,b", "a.csv, line 1.*repeats a column"),
+        ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"truncated', "a.tsv, line 3.*quote"),
         ("a.txt", "id,text\n1,a", "need JSON, or a file named .csv"),
         ("a.txt", b"a\nb\xff", "a.txt, line 2.*--skip-invalid"),
         ("a.txt", CHINESE.encode("gbk"), "a.txt, line 1.*gb18030"),
@@ -2570,6 +2573,13 @@ def test_prepare_writes_both_kinds_of_chat_record_in_one_format(record):
 def test_prepare_splits_a_text_at_the_lines_that_are_the_separator():
     assert run_prepare({"a.txt": "\ufeffa\r\n100%\r\n%\r\n\r\nb\r\n% \r\n"}, "--separator=%") == "a\n100%\n\nb\n\n"
     assert "no line that is the --separator '#'" in run_prepare({}, "--separator=#")
+
+
+def test_prepare_reads_joined_files_keeps_a_system_field_and_skips_a_license_file():
+    files = {"a.jsonl": '\ufeff{"text": "a"}\n\ufeff{"text": "b"}', "LICENSE": "Terms."}
+    assert run_prepare(files, "--field=text") == "a\nb\n"
+    record = dict(system="Be brief", conversations=[{"from": "human", "value": "Hi"}])
+    assert run_prepare({"a.jsonl": json.dumps(record)}) == "system: Be brief␞\nuser: Hi␞\n\n"
 
 
 @pytest.mark.parametrize("texts", [['"Stop, he said.', "It rained.", 'Go home"'], ['"Stop," he said.', '"No"']])

@@ -42,13 +42,18 @@ def get_sort_key(path: Path) -> list:
     return [[parse_number(part) if index % 2 else part for index, part in enumerate(parts)], path]
 
 
-def list_files(inputs: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
+def starts_as_json(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"{" in file.read(16)
+
+
+def list_files(inputs: list[Path], has_fields: bool) -> list[Path]:
     files = {path.resolve(): path for path in inputs if not path.is_dir()}
     for directory in filter(Path.is_dir, inputs):
         for path in filter(Path.is_file, directory.rglob("*")):
             if any(part.startswith(".") for part in path.relative_to(directory).parts):
                 continue
-            if path.suffix.lower() in suffixes:
+            if path.suffix.lower() in SUFFIXES or (has_fields and not path.suffix and starts_as_json(path)):
                 files[path.resolve()] = path
             else:
                 print(f"{path}: skipped, since its suffix is not one of {' '.join(SUFFIXES)}", file=sys.stderr)
@@ -108,7 +113,7 @@ def run_prepare(
         template = records.Template.join_fields(field)
     if shuffle and separator is None:
         separator = "\n"
-    files = list_files(inputs, (*SUFFIXES, "") if template else SUFFIXES)
+    files = list_files(inputs, has_fields=bool(template))
     gpt.require(not (output.exists() and any(map(output.samefile, files))), f"--output {output} is also an input")
 
     reader = readers.Reader(encoding, skip_invalid)

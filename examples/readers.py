@@ -20,6 +20,7 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 CSV_SUFFIXES = (".csv", ".tsv")
 MAX_TITLE_LINES = 20
 INVALID_CHARACTER = re.compile("[\0\ud800-\udfff]")
+ESCAPED_QUOTE = re.compile(r'(?m)(?:^|\t)"(?:[^"\t\n]*"")+[^"\t\n]*"(?:\t|$)')  # a TSV cell such as "a ""b"""
 JSON_DECODER = json.JSONDecoder(parse_int=str, parse_float=str)
 codecs.register_error("nul", lambda error: ("\0" * (error.end - error.start), error.end))
 
@@ -49,17 +50,16 @@ def parse_json(text: str) -> Iterator[tuple[str, Any]]:
 
 
 def find_header(lines: list[str], names: list[str], default_delimiter: str) -> tuple[int, str]:
-    """Return the index and the delimiter of the first line that has all the names, or else the most columns."""
+    """Return the index and the delimiter of the first line that has all the names and, unlike a title, most cells."""
     candidates = []
     for index, line in enumerate(lines[:MAX_TITLE_LINES]):
         delimiter = max(default_delimiter + ",;\t", key=re.sub('"[^"]*"', "", line).count)
         if declaration := re.match(r"(?i)sep=(.)", lines[0]):
             delimiter = declaration[1]
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        if names and all(records.find_keys(cells, [name]) for name in names):
-            return index, delimiter
-        candidates.append((-len(list(filter(None, cells))), index, delimiter))
-    return min(candidates, default=(0, 0, ","))[1:]
+        lacks_names = not all(records.find_keys(cells, [name]) for name in names)
+        candidates.append((lacks_names, -len(list(filter(None, cells))), index, delimiter))
+    return min(candidates)[2:] if candidates else (0, default_delimiter)
 
 
 def split_rows(lines: list[str], start: int, **dialect: Any) -> Iterator[tuple[int, Any]]:
@@ -88,7 +88,8 @@ def parse_csv(text: str, names: list[str], default_delimiter: str, dropped: Coun
     start, delimiter = find_header(lines, names, default_delimiter)
     dropped["lines above a header"] += sum(bool(line.strip()) for line in lines[:start])
     dialect: dict = dict(delimiter=delimiter, skipinitialspace=True)
-    if delimiter == "\t" and has_literal_quotes(split_rows(lines, start, **dialect)):
+    if delimiter == "\t" and not ESCAPED_QUOTE.search(text) and has_literal_quotes(split_rows(lines, start, **dialect)):
+        gpt.print_status("this TSV does not parse with quoting, so its quotes are read as text")
         dialect["quoting"] = csv.QUOTE_NONE
 
     header: list[str] = []
@@ -97,7 +98,8 @@ def parse_csv(text: str, names: list[str], default_delimiter: str, dropped: Coun
             yield f"line {number}", row
         elif not header:
             header = [name.strip() for name in row]
-            gpt.require(all(header.count(name) < 2 for name in names), f"line {number}: {header} repeats a column")
+            matches = [header.count(name) or len(records.find_keys(header, [name])) for name in names]
+            gpt.require(max(matches, default=0) < 2, f"line {number}: {header} repeats a column")
         elif any(row):
             error = ValueError(f"{len(row)} columns, but the header is {header}") if len(row) != len(header) else None
             yield f"line {number}", error or dict(zip(header, row, strict=True))
@@ -142,6 +144,7 @@ class Reader:
 
     def read_records(self, path: Path, text: str, names: list[str], convert: Callable) -> list:
         """Return convert(record) for each record in a file's text. `names` are the fields that it needs."""
+        text = text.replace("\ufeff", "")  # joined files have a byte-order mark each
         suffix = path.suffix.lower()
         delimiter = "\t" if suffix == ".tsv" else ","
         parsed = parse_csv(text, names, delimiter, self.dropped) if suffix in CSV_SUFFIXES else parse_json(text)

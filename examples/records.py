@@ -53,7 +53,10 @@ def read_messages(record: Any) -> list[dict[str, str]]:
     """Return a chat record's messages, each with a role and a content."""
     turns = get_field(record, *CHAT_FIELDS)
     gpt.require(isinstance(turns, list) and turns, "the record holds no list of messages")
-    messages = []
+
+    # Some collections keep the system message in a field of its own.
+    system_keys = filter(record.get, find_keys(record, ["system"]))
+    messages = [dict(role="system", content=to_text(record[key], key)) for key in system_keys]
     for turn in turns:
         role = fold_name(to_text(get_field(turn, "role", "from"), "role"))
         content = to_text(get_field(turn, "content", "value"), "content")
