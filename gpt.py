@@ -817,7 +817,7 @@ class Run:
 
     def print_best(self) -> None:
         best = find_best(self.log, self.is_foreign)
-        print_status(f"{'Last' if self.is_foreign else 'Best'} val_loss {best['val_loss']:.4f}, at step {best['step']}")
+        print_status(f"{'Kept' if self.is_foreign else 'Best'} val_loss {best['val_loss']:.4f}, at step {best['step']}")
 
 
 def is_foreign(val_ids: Tensor, train_ids: Tensor, vocab_size: int) -> bool:
@@ -827,8 +827,10 @@ def is_foreign(val_ids: Tensor, train_ids: Tensor, vocab_size: int) -> bool:
 
 
 def find_best(log: list[dict], is_foreign: bool) -> dict:
-    """On a foreign validation text, the loss rises as the model learns, so the latest model is the best."""
-    return log[-1] if is_foreign else min(reversed(log), key=lambda entry: entry["val_loss"])
+    """A foreign text's loss rises as the model learns. So take the latest model, unless even its train_loss rose."""
+    if is_foreign:
+        return min(log[-1], log[0], key=lambda entry: entry["train_loss"])
+    return min(reversed(log), key=lambda entry: entry["val_loss"])
 
 
 # ==== Settings: their limits, the presets, and the rule that fits a preset to a text ==================================

@@ -1330,7 +1330,7 @@ def test_a_last_tenth_in_another_script_neither_selects_an_early_model_nor_stops
     val_losses = [entry["val_loss"] for entry in read_log()]
     assert val_losses[-1] > val_losses[0] > 4
     assert_close(load_weights("out/best.pt"), load_weights(), 0)
-    assert "last tenth is unlike the rest" in stderr and f"Last val_loss {val_losses[-1]:.4f}" in stderr
+    assert "last tenth is unlike the rest" in stderr and f"Kept val_loss {val_losses[-1]:.4f}" in stderr
 
 
 def test_best_is_the_model_whose_loss_is_printed_even_near_the_loss_of_guessing():
@@ -2058,10 +2058,10 @@ def test_gpt2_logits_and_greedy_text_equal_those_of_transformers(gpt2_directory)
     assert gpt.generate(model, tokenizer, ["the 好"], gpt.Sampling(20, temperature=0)) == [tokenizer.decode(expected)]
 
 
-@pytest.mark.parametrize("newline", ["\n", " "])
-def test_gpt2_encodes_a_long_text_in_chunks_without_changing_it(gpt2_directory, newline):
+@pytest.mark.parametrize("separator", ["\n", " ", "\n\n\u3000"])
+def test_gpt2_encodes_a_long_text_in_chunks_without_changing_it(gpt2_directory, separator):
     tokenizer = gpt2.load(gpt2_directory).tokenizer
-    text = CORPUS[:250_000].replace("\n", newline)
+    text = separator.join(CORPUS.split())[:250_000]
     expected = tokenizer.backend.encode(text)
     with patch.object(tokenizer.backend, "encode", wraps=tokenizer.backend.encode) as encode:
         assert tokenizer.encode(text).tolist() == expected and encode.call_count == 3
@@ -2458,6 +2458,20 @@ def test_finetuning_overwrites_no_other_model(gpt2_directory, checkpoint):
     before = snapshot_files()
     assert "holds a run or a model" in run_main(lora.main, "--checkpoint", checkpoint, "--out=model")[0]
     assert snapshot_files() == before
+
+
+def test_a_run_that_overwrote_a_pretrained_model_loads(gpt2_directory):
+    shutil.copytree(gpt2_directory, "out")
+    assert not run_train("--overwrite")
+    assert_close(models.load("out").model.state_dict(), load_weights("out/best.pt"), 0)
+
+
+def test_harmful_finetuning_is_noticed_even_if_the_last_tenth_is_in_another_script():
+    run_train("--steps=60", "--eval-every=60")
+    Path("mixed.txt").write_text(ENGLISH[:5400] + CHINESE[:600], "utf-8")
+    flags = ["--data=mixed.txt", "--out=tuned", "--steps=6", "--lr=0.1", "--weight-decay=10"]
+    _, stdout, stderr = run_main(finetune.main, *flags)
+    assert "unlike the rest" in stderr and "did not improve" in stdout
 
 
 @pytest.mark.parametrize("name", ["out", "out/best.pt", "input.txt/run"])

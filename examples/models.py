@@ -18,6 +18,7 @@ from language_model import LanguageModel
 def load(name: str | Path, device: str = "cpu") -> LanguageModel:
     if pretrained.is_pretrained(name):
         return pretrained.load(name, device, [gpt2.GPT2, llama.Llama])
+    gpt.require(Path(name).exists(), f"no checkpoint at {name}: run `gpt.py train`, or give a hub name as owner/name")
     checkpoint = gpt.read_checkpoint(name)
     restore = llama.restore if llama.is_llama(checkpoint["weights"]) else bpe.restore
     return restore(checkpoint).move_to(device)

@@ -1,8 +1,10 @@
 """Read and write transformers' files. transformers supplies the weights and the tokenizer, and gpt.GPT runs them."""
 
+import json
 import math
 import re
 from array import array
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,7 +22,7 @@ INVISIBLE_BYTES = [*range(33), *range(127, 161), 173]
 CHARACTER_TO_BYTE = dict(enumerate(INVISIBLE_BYTES, 256))
 
 # The library needs 100 bytes for each character, so a long text goes to it in chunks that end between tokens.
-CHUNK = re.compile(r"(?s).{100000}.*?\S(?:\n(?=\S)|(?= \S))|.+")
+CHUNK = re.compile(r"(?s).{100000}.*?\S(?=[ \n])|.+")
 
 # A model that was trained here has no special tokens.
 SETTINGS_FROM_SCRATCH = dict(bos_token_id=None, eos_token_id=None, tie_word_embeddings=True, dtype="float32")
@@ -156,9 +158,17 @@ def is_pretrained(name: str | Path) -> bool:
     """Is it a transformers directory, a checkpoint in one, or a hub name?"""
     path = Path(name)
     directory = common.get_run_directory(path)
-    if directory.exists():
-        return (directory / "config.json").exists() and any(directory.glob("tokenizer*.json"))
-    return len(path.parts) == 2 and not path.parent.exists() and path.suffix != ".pt"
+    if not directory.exists():
+        return len(path.parts) == 2 and not path.parent.exists() and path.suffix != ".pt"
+    if not (directory / "config.json").exists() or not any(directory.glob("tokenizer*.json")):
+        return False
+
+    # --overwrite leaves those files beside the checkpoint of another model. Loading reports a missing or damaged one.
+    with suppress(Exception):
+        checkpoint = torch.load(path if path.is_file() else path / "best.pt", "cpu", weights_only=True, mmap=True)
+        settings = json.loads((directory / "config.json").read_bytes())
+        return len(checkpoint["weights"]["tokens.weight"]) == settings["vocab_size"]
+    return True
 
 
 def load(name: str | Path, device: str, kinds: list[type[PretrainedModel]]) -> LanguageModel:
