@@ -2352,7 +2352,7 @@ def test_an_exported_model_is_the_same_in_llama_cpp(fixture, request):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("fixture", ["checkpoint", "gpt2_directory", "llama_checkpoint"])
 def test_the_documented_onnx_export_gives_the_models_logits_at_another_length(fixture, request):
-    page = (ROOT / "docs" / "examples.md").read_text("utf-8")
+    page = (ROOT / "docs" / "llama.md").read_text("utf-8")
     model = models.load(request.getfixturevalue(fixture)).model
     code = re.search("```python\n[^`]*?(ids = [^`]*torch.onnx.export[^`]*)```", page)[1]
     exec(code, dict(torch=torch, model=model))
