@@ -2019,9 +2019,10 @@ def test_token_healing_samples_each_tokenization_with_its_probability():
     tokenizer = bpe.BPETokenizer(["a", "b", "c", "ab", "abc", "bc"])
     model = build_model(text="abcdef")
     probabilities = torch.tensor([0.1, 0.1, 0.1, 0.2, 0.3, 0.2])
-    model.forward = lambda ids, cache: probabilities.log().expand(1, ids.size(1), 6)
-    heal = partial(decoding.heal_prompt, decoding.Predictor(model, 6), tokenizer, [2, 3])
-    extensions = [heal(gpt.Sampling(1, 1, seed=seed)) for seed in range(500)]
+    model.forward = lambda ids, cache: probabilities.log().expand(*ids.shape, 6)
+    samplings = [gpt.Sampling(1, 1, seed=seed) for seed in range(500)]
+    healed = decoding.heal_prompts(decoding.Predictor(model, 6), tokenizer, ["cab"] * 500, samplings)
+    extensions = [healed.get(row, "") for row in range(500)]
     assert set(extensions) == {"", "c"}  # "c" + "ab", or "c" + "abc"
     assert extensions.count("c") / 500 == pytest.approx(0.3 / (0.2 + 0.3), abs=0.06)
 

@@ -1,11 +1,13 @@
 """From tokens to text, for tokens of any length: token healing, partial characters, end tokens and stop strings."""
 
 import codecs
+import operator
 import random
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -73,29 +75,53 @@ def find_extensions(tokenizer: gpt.Tokenizer, prefix: str) -> dict[int, str]:
     return {index: token.removeprefix(prefix) for token, index in tokens[start:end]}
 
 
-@torch.inference_mode()
-def heal_prompt(predictor: Predictor, tokenizer: Any, ids: list[int], sampling: gpt.Sampling) -> str:
-    """Token healing. A prompt can end inside a token: in training, "What is " was always followed by a token that took
-    the space with it, such as " the". So sample among all the ways to tokenize the prompt's end, and return the text
-    by which the sampled way extends the prompt, which may be none."""
-    window = [*(tokenizer.encode("").tolist() or [0]), *ids][-predictor.config.block_size - 1 :]
-    suffix_ids = window[1:][-HEALED_TOKEN_COUNT:]
-    candidates = [find_extensions(tokenizer, tokenizer.decode(suffix_ids[start:])) for start in range(len(suffix_ids))]
-    if not any(candidates):
-        return ""
+def find_candidates(tokenizer: Any, ids: list[int]) -> list[dict[int, str]]:
+    """For each of the last tokens, return the longer ones that could replace it and all that follows it."""
+    starts = range(max(0, len(ids) - HEALED_TOKEN_COUNT), len(ids))
+    candidates = (find_extensions(tokenizer, tokenizer.decode(ids[start:])) for start in starts)
+    return list(dropwhile(operator.not_, candidates))  # the tokens before the first are common to every way
 
-    # logits[i] predicts suffix_ids[i].
-    logits = predictor(torch.tensor([window[:-1]], device=predictor.tokens.weight.device), None, len(suffix_ids))[0]
+
+def sample_extension(
+    logits: Tensor, own_ids: list[int], candidates: list[dict[int, str]], sampling: gpt.Sampling
+) -> str:
+    """logits[i] predicts own_ids[i], which candidates[i] could replace."""
     extensions: list[str] = []
     scores = []
     prefix_score = 0.0  # the log probability of the prompt's own tokens before this position
-    for log_probs, own_id, rests in zip(logits.log_softmax(-1).cpu(), suffix_ids, candidates, strict=True):
+    for log_probs, own_id, rests in zip(logits.log_softmax(-1).cpu(), own_ids, candidates, strict=True):
         extensions += rests.values()
         scores += [prefix_score + score for score in log_probs[list(rests)].tolist()]
         prefix_score += log_probs[own_id].item()
 
     rng = random.Random(None if sampling.seed is None else f"healing {sampling.seed}")
     return ["", *extensions][gpt.sample_token(torch.tensor([prefix_score, *scores]), sampling, rng)]
+
+
+@torch.inference_mode()
+def heal_prompts(
+    predictor: Predictor, tokenizer: Any, prompts: list[str], settings: list[gpt.Sampling]
+) -> dict[int, str]:
+    """Token healing. A prompt can end inside a token: in training, "What is " was always followed by a token that took
+    the space with it, such as " the". So sample among all the ways to tokenize each prompt's end, and return the text
+    by which the sampled way extends it, for the rows that have any."""
+    # Prompts of one length share a pass of the model.
+    start_ids = tokenizer.encode("").tolist() or [0]
+    groups: dict[int, list] = {}
+    for row, prompt in enumerate(prompts):
+        if prompt and settings[row].max_new_tokens and not prompt.endswith(TOKEN_BOUNDARY):
+            window = [*start_ids, *tokenizer.encode(prompt).tolist()][-predictor.config.block_size - 1 :]
+            if candidates := find_candidates(tokenizer, window[1:]):
+                groups.setdefault(len(window), []).append((row, window, candidates))
+
+    extensions = {}
+    for group in groups.values():
+        ids = torch.tensor([window[:-1] for _, window, _ in group], device=predictor.tokens.weight.device)
+        group_logits = predictor(ids, None, max(len(candidates) for _, _, candidates in group))
+        for (row, window, candidates), logits in zip(group, group_logits, strict=True):
+            count = len(candidates)
+            extensions[row] = sample_extension(logits[-count:], window[-count:], candidates, settings[row])
+    return {row: extension for row, extension in extensions.items() if extension}
 
 
 class RowDecoder:
@@ -127,7 +153,6 @@ def stream_text(
     predictor: Any, tokenizer: Any, prompts: list[str], settings: list[gpt.Sampling]
 ) -> Iterator[dict[int, str | None]]:
     """Like gpt.stream, with token healing. A row that ends before its max_new_tokens yields None."""
-    prompts = list(prompts)
     decoders = [RowDecoder(tokenizer, sampling.stop) for sampling in settings]
     settings = [replace(sampling, stop="") for sampling in settings]
 
@@ -140,13 +165,11 @@ def stream_text(
             yield dict.fromkeys(finished_rows)
 
     # An extension counts as one of max_new_tokens.
-    for row, prompt in enumerate(prompts):
-        if prompt and settings[row].max_new_tokens and not prompt.endswith(TOKEN_BOUNDARY):
-            extension = heal_prompt(predictor, tokenizer, tokenizer.encode(prompt).tolist(), settings[row])
-            if extension:
-                settings[row] = replace(settings[row], max_new_tokens=settings[row].max_new_tokens - 1)
-                yield from decode_output({row: extension})
-                prompts[row] += decoders[row].text
+    if extensions := heal_prompts(predictor, tokenizer, prompts, settings):
+        for row in extensions:
+            settings[row] = replace(settings[row], max_new_tokens=settings[row].max_new_tokens - 1)
+        yield from decode_output(extensions)
+        prompts = [prompt + decoder.text for prompt, decoder in zip(prompts, decoders, strict=True)]
 
     for output in gpt.stream(predictor, tokenizer, prompts, settings):
         yield from decode_output(output)

@@ -17,6 +17,7 @@ from itertools import batched
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import common
@@ -26,9 +27,24 @@ import readers
 import records
 from language_model import LanguageModel
 
-BATCH_TOKENS = 2048
+BATCH_TOKENS = 1024
+LOGIT_ROWS = 128
 BATCH_PROMPTS = 64
 REPORTED_ERRORS = 5
+
+
+def compute_batch_loss(model: gpt.GPT, batch: Tensor) -> float:
+    """gpt.compute_loss as a sum. It makes the logits in pieces, which is faster than allocating hundreds of MB."""
+    vectors = []
+
+    def take_vectors(norm: object, inputs: tuple, output: Tensor) -> Tensor:
+        vectors.extend(output.flatten(0, 1).split(LOGIT_ROWS))
+        return output[:, :0]  # so that the model computes no logits itself
+
+    with model.norm.register_forward_hook(take_vectors):
+        model(batch[:, :-1])
+    pieces = zip(vectors, batch[:, 1:].flatten().long().split(LOGIT_ROWS), strict=True)
+    return sum(F.cross_entropy(F.linear(x, model.tokens.weight), ids, reduction="sum").item() for x, ids in pieces)
 
 
 @torch.inference_mode()
@@ -46,7 +62,7 @@ def compute_total_loss(loaded: LanguageModel, ids: Tensor) -> float:
         batches.append(ids[None, -remainder - 1 :])
 
     device = loaded.model.tokens.weight.device
-    return sum(gpt.compute_loss(loaded.model, batch.to(device)).item() * batch[:, 1:].numel() for batch in batches)
+    return sum(compute_batch_loss(loaded.model, batch.to(device)) for batch in batches)
 
 
 def score_text(loaded: LanguageModel, text: str) -> dict:

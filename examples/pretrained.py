@@ -124,7 +124,7 @@ class PretrainedModel(LanguageModel):
         return [] if self.tokenizer.backend.chat_template else [*super().get_chat_stops(), "\nuser:"]
 
     def get_window_size(self) -> int:
-        return min(self.model.config.block_size, 1024)  # the logits of 1,024 tokens take 200 MB
+        return min(self.model.config.block_size, 1024)  # attention's time grows with the square of this
 
     def find_unknown_characters(self, text: str) -> set[str]:
         return set()
