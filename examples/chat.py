@@ -88,8 +88,8 @@ def run_chat(load: Callable, checkpoint: str, device: str, system: str | None, s
     hidden = gpt.CONTROLS if sys.stdout.isatty() else {}
 
     history = [dict(role="system", content=system)] if system else []
-    for turn in read_turns():
-        messages = [*history, dict(role="user", content=turn)]
+    for line in read_turns():
+        messages = [*history, dict(role="user", content=line)]
         try:
             prompt = fit_to_context(loaded, messages, sampling.max_new_tokens)
         except ValueError as error:

@@ -57,9 +57,9 @@ def read_messages(record: Any) -> list[dict[str, str]]:
     # Some collections keep the system message in a field of its own.
     system_keys = filter(record.get, find_keys(record, ["system"]))
     messages = [dict(role="system", content=to_text(record[key], key)) for key in system_keys]
-    for turn in turns:
-        role = fold_name(to_text(get_field(turn, "role", "from"), "role"))
-        content = to_text(get_field(turn, "content", "value"), "content")
+    for message in turns:
+        role = fold_name(to_text(get_field(message, "role", "from"), "role"))
+        content = to_text(get_field(message, "content", "value"), "content")
         messages.append(dict(role=ROLE_NAMES.get(role, role), content=content))
     return messages
 
